@@ -1,0 +1,31 @@
+// What a back end provides. Back ends depend on the core and never on each other.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "core/call.hpp"
+#include "onepass/attention.hpp"
+#include "onepass/system.hpp"
+
+namespace onepass {
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// Never throws: what is missing is reported in the result.
+  [[nodiscard]] virtual BackendInfo info() const = 0;
+
+  /// This and `forward` throw `kUnsupported`, with the reason, for a call that they cannot serve.
+  [[nodiscard]] virtual std::size_t workspace_bytes(const Call& call) const = 0;
+  virtual void forward(const Call& call, const Execution& execution) const = 0;
+
+  /// Device memory for the conformance suite, aligned to 256 bytes.
+  [[nodiscard]] virtual std::shared_ptr<std::byte> allocate(int device,
+                                                            std::size_t bytes) const = 0;
+  /// Copies between host and device, either way, in order with the work on the default stream.
+  virtual void copy(int device, void* to, const void* from, std::size_t bytes) const = 0;
+};
+
+}  // namespace onepass

@@ -1,0 +1,98 @@
+// Cuts a problem into work items, and numbers them in the order in which they should start.
+#pragma once
+
+#include "core/portable/batch.hpp"
+#include "core/portable/range.hpp"
+#include "core/portable/visibility.hpp"
+
+namespace onepass {
+
+/// A tile of query rows, and the keys that it must visit.
+struct WorkItem {
+  Sequence sequence;
+  int first_head = 0;  ///< The first of `TileShape::heads` query heads.
+  int kv_head = 0;
+  Range queries;  ///< Tokens of the sequence. Those past its length are padding.
+  Range keys;     ///< Empty if no row sees a key. The rows must still be written.
+};
+
+/// A tile is a stack of slabs, each worked on by one group of threads.
+struct TileShape {
+  int heads = 1;  ///< Query heads, of one KV head, that share the tile. It divides the group.
+  int slab_tokens = 0;
+  int slabs = 1;
+};
+
+/// Items form a grid of tiles by columns, where a column is one sequence's `TileShape::heads`
+/// heads. Under a causal mask later tiles cost more, so they start first and cheap ones fill the
+/// tail. Doing that over all columns at once would push K and V out of the cache, so columns go in
+/// sections, each finished before the next.
+///
+/// A run is one such grid. A dense batch is a single run. A packed batch has one for each segment,
+/// so finding an item takes only a running sum of `items_in`.
+struct Planner {
+  Batch batch;
+  Visibility visibility;
+  TileShape tile;
+  int section_items = 1;  ///< A section is the fewest columns that hold this many items.
+
+  [[nodiscard]] constexpr int runs() const { return batch.queries.starts ? batch.segments() : 1; }
+
+  [[nodiscard]] constexpr int items_in(int run) const {
+    return ceil_div(slabs_in(run), tile.slabs) * columns();
+  }
+
+  /// Requires `0 <= index < items_in(run)`.
+  [[nodiscard]] constexpr WorkItem item(int run, int index) const {
+    const int slabs = slabs_in(run);
+    const int tiles = ceil_div(slabs, tile.slabs);
+    const Cell cell = locate(index, tiles);
+
+    WorkItem item;
+    item.sequence = batch[run + cell.column / columns_per_sequence()];
+    item.first_head = cell.column % columns_per_sequence() * tile.heads;
+    item.kv_head = item.first_head / batch.group();
+    // Tiles are counted back from the last slab, so the one that is not full is the cheapest.
+    const int end_slab = slabs - (tiles - 1 - cell.tile) * tile.slabs;
+    item.queries = {.begin = greater(end_slab - tile.slabs, 0) * tile.slab_tokens,
+                    .end = lesser(end_slab * tile.slab_tokens, item.sequence.queries.capacity)};
+    item.keys = visibility.reach(item.sequence, item.queries).any;
+    return item;
+  }
+
+  /// The tokens of one slab of `item`. It is empty if the item has fewer slabs.
+  [[nodiscard]] constexpr Range slab_of(const WorkItem& item, int slab) const {
+    const int begin = item.queries.begin + slab * tile.slab_tokens;
+    return {.begin = begin, .end = lesser(begin + tile.slab_tokens, item.queries.end)};
+  }
+
+ private:
+  struct Cell {
+    int tile;
+    int column;
+  };
+
+  [[nodiscard]] constexpr int slabs_in(int run) const {
+    const int rows = batch.queries.starts ? batch.query_span(run).capacity : batch.queries.tokens;
+    return ceil_div(rows, tile.slab_tokens);
+  }
+
+  [[nodiscard]] constexpr int columns_per_sequence() const { return batch.heads / tile.heads; }
+
+  [[nodiscard]] constexpr int columns() const {
+    return batch.queries.starts ? columns_per_sequence() : columns_per_sequence() * batch.size;
+  }
+
+  /// Counts from the last item, so that the last section, which balances the tail, is a full one.
+  [[nodiscard]] constexpr Cell locate(int index, int tiles) const {
+    const int width = lesser(ceil_div(section_items, tiles), columns());
+    const int from_end = tiles * columns() - 1 - index;
+    const int columns_after = from_end / (width * tiles) * width;
+    const int place = from_end - columns_after * tiles;
+    const int section_width = lesser(width, columns() - columns_after);
+    return {.tile = place / section_width,
+            .column = columns() - 1 - columns_after - place % section_width};
+  }
+};
+
+}  // namespace onepass

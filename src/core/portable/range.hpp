@@ -1,0 +1,49 @@
+// Integer arithmetic on rows.
+//
+// The files of this folder are compiled for the host and, by NVRTC, for the GPU. NVRTC has no
+// standard library, so they include only each other.
+#pragma once
+
+namespace onepass {
+
+using Offset = long long;  ///< Counts elements or bytes of a tensor.
+
+template <typename T>
+constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <typename T>
+constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <typename T>
+constexpr T clamped(T value, T low, T high) {
+  return lesser(greater(value, low), high);
+}
+
+template <typename T>
+constexpr T ceil_div(T count, T step) {
+  return (count + step - 1) / step;
+}
+
+template <typename T>
+constexpr T round_up(T count, T step) {
+  return ceil_div(count, step) * step;
+}
+
+/// The integers from `begin` up to, but not including, `end`.
+struct Range {
+  int begin = 0;
+  int end = 0;
+
+  [[nodiscard]] constexpr bool empty() const { return end <= begin; }
+  [[nodiscard]] constexpr int size() const { return greater(end - begin, 0); }
+  [[nodiscard]] constexpr bool contains(int index) const { return begin <= index && index < end; }
+  [[nodiscard]] constexpr bool contains(Range other) const {
+    return begin <= other.begin && other.end <= end;
+  }
+};
+
+}  // namespace onepass

@@ -1,0 +1,55 @@
+// Which keys a query sees.
+#pragma once
+
+#include "core/portable/batch.hpp"
+#include "core/portable/range.hpp"
+
+namespace onepass {
+
+/// The most tokens in one batch entry. It keeps every sum of positions inside an `int`.
+constexpr int kMaxTokens = 1 << 29;
+
+/// Causal, sliding-window and chunked masks as one rule. Each query sees one run of keys, and both
+/// ends of that run move only forward from one query to the next.
+struct Visibility {
+  static constexpr int kUnbounded = kMaxTokens;
+
+  int left = kUnbounded;   ///< Keys seen before the query's position.
+  int right = kUnbounded;  ///< Keys seen after it.
+  int chunk = 0;
+  bool top_left = false;
+
+  /// The key that `query` is level with. It is negative for queries that precede every key.
+  [[nodiscard]] constexpr int position(const Sequence& sequence, int query) const {
+    return top_left ? query : query + sequence.keys.length - sequence.queries.length;
+  }
+
+  /// The keys that `query`, which must be in use, sees.
+  [[nodiscard]] constexpr Range keys_of(const Sequence& sequence, int query) const {
+    const int level = position(sequence, query);
+    Range keys{.begin = level - left, .end = level + right + 1};
+    if (chunk > 0) {
+      const int start = level < 0 ? -chunk : level - level % chunk;
+      keys = {.begin = greater(keys.begin, start), .end = lesser(keys.end, start + chunk)};
+    }
+    return {.begin = clamped(keys.begin, 0, sequence.keys.length),
+            .end = clamped(keys.end, 0, sequence.keys.length)};
+  }
+
+  /// What a run of queries sees. Padding rows in the run are left out.
+  struct Reach {
+    Range any;  ///< No query sees a key outside this range.
+    Range all;  ///< Every query sees these keys, so they need no mask.
+  };
+
+  [[nodiscard]] constexpr Reach reach(const Sequence& sequence, Range queries) const {
+    queries.end = lesser(queries.end, sequence.queries.length);
+    if (queries.empty()) return {};
+    const Range first = keys_of(sequence, queries.begin);
+    const Range last = keys_of(sequence, queries.end - 1);
+    return {.any = {.begin = first.begin, .end = last.end},
+            .all = {.begin = last.begin, .end = first.end}};
+  }
+};
+
+}  // namespace onepass

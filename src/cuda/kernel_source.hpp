@@ -1,0 +1,15 @@
+// What names one CUDA kernel to the compiler and to the caches.
+#pragma once
+
+#include <string>
+
+namespace onepass::cuda {
+
+struct KernelSource {
+  std::string name;          ///< For people, such as "forward bfloat16 128/128, tile 128x128".
+  std::string entry;         ///< The name of its `extern "C" __global__` function.
+  std::string architecture;  ///< Such as "sm_90a".
+  std::string text;          ///< A configuration, and includes of the embedded headers.
+};
+
+}  // namespace onepass::cuda
