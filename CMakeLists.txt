@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.25)
+project(onepass VERSION 0.1.0 DESCRIPTION "Exact attention" LANGUAGES C CXX)
+
+option(ONEPASS_PYTHON "Build the Python extension" OFF)
+option(ONEPASS_TESTS "Build the C and C++ tests and examples" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Designated initializers leave out the fields that keep their defaults.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+
+include(GNUInstallDirs)
+find_package(Threads REQUIRED)
+
+# Each folder adds its own sources to this target.
+add_library(onepass)
+add_library(onepass::onepass ALIAS onepass)
+target_compile_features(onepass PUBLIC cxx_std_20)
+target_include_directories(onepass
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+  PRIVATE src)
+target_compile_definitions(onepass PRIVATE ONEPASS_VERSION="${PROJECT_VERSION}")
+target_link_libraries(onepass PRIVATE Threads::Threads)
+
+add_subdirectory(src/core)
+add_subdirectory(src/cpu)
+add_subdirectory(src/cuda)
+add_subdirectory(src/conformance)
+add_subdirectory(src/api)
+
+if(ONEPASS_PYTHON)
+  add_subdirectory(python)
+else()
+  # A wheel holds the extension alone, with the library linked into it.
+  include(cmake/install.cmake)
+endif()
+
+if(ONEPASS_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

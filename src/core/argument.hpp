@@ -1,0 +1,101 @@
+// The rules that apply to one tensor by itself, or beside one other.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <initializer_list>
+#include <ostream>
+#include <span>
+
+#include "core/errors.hpp"
+#include "core/portable/range.hpp"
+#include "onepass/problem.hpp"
+
+namespace onepass {
+
+/// Prints as "(2, 128, 8, 64)".
+struct ShapeText {
+  std::span<const std::int64_t> sizes;
+
+  friend std::ostream& operator<<(std::ostream& text, const ShapeText& shape) {
+    text << '(';
+    for (std::size_t axis = 0; axis < shape.sizes.size(); ++axis) {
+      text << (axis == 0 ? "" : ", ") << shape.sizes[axis];
+    }
+    return text << ')';
+  }
+};
+
+inline std::ostream& operator<<(std::ostream& text, Device device) {
+  if (device.kind == DeviceKind::kCuda) return text << "cuda:" << device.index;
+  return device.index == 0 ? text << "cpu" : text << "cpu:" << device.index;
+}
+
+inline std::ostream& operator<<(std::ostream& text, DType dtype) { return text << name_of(dtype); }
+
+/// A well-formed tensor of a `Problem`, and the name that errors call it by.
+class Argument {
+ public:
+  Argument(const char* name, const Tensor& tensor, Device device) : name_(name), tensor_(tensor) {
+    require(0 <= rank() && rank() <= Tensor::kMaxRank, name, " has ", rank(),
+            " axes, but a tensor has at most 4");
+    require(tensor.device == device, name, " is on ", tensor.device, " but q is on ", device,
+            ": all tensors must be on one device");
+    for (const std::int64_t size : shape().sizes) {
+      require(size >= 0, name, " has a negative size in its shape ", shape());
+      empty_ = empty_ || size == 0;
+    }
+    if (empty_) return;
+    require(tensor.data != nullptr, name, " has elements, but its data is null");
+    const auto misalignment =
+        reinterpret_cast<std::uintptr_t>(tensor.data) & (bytes_of(dtype()) - 1U);
+    require(misalignment == 0, name, "'s address must be a multiple of its element size (",
+            bytes_of(dtype()), " bytes)");
+  }
+
+  [[nodiscard]] const char* name() const { return name_; }
+  [[nodiscard]] void* data() const { return tensor_.data; }
+  [[nodiscard]] DType dtype() const { return tensor_.dtype; }
+  [[nodiscard]] int rank() const { return tensor_.rank; }
+  [[nodiscard]] ShapeText shape() const { return {std::span(tensor_.shape).first(rank())}; }
+
+  /// Axes count back from the last, which is -1. One that the tensor lacks has one entry.
+  [[nodiscard]] std::int64_t size(int axis) const {
+    return rank() + axis < 0 ? 1 : tensor_.shape[rank() + axis];
+  }
+  [[nodiscard]] Offset stride(int axis) const {
+    return size(axis) == 1 ? 0 : tensor_.strides[rank() + axis];
+  }
+
+  void require_float() const {
+    require(dtype() == DType::kFloat32 || dtype() == DType::kFloat16 || dtype() == DType::kBFloat16,
+            name_, " must be float32, float16 or bfloat16, but is ", dtype());
+  }
+
+  /// `meaning` says in words where the expected sizes come from.
+  void require_shape(std::initializer_list<std::int64_t> expected, const char* meaning) const {
+    const ShapeText actual = shape();
+    require(std::equal(expected.begin(), expected.end(), actual.sizes.begin(), actual.sizes.end()),
+            name_, " must have shape ", ShapeText{expected}, ", which is ", meaning, ", but has ",
+            actual);
+  }
+
+  void require_no_broadcast() const {
+    for (int axis = 0; axis < rank() && !empty_; ++axis) {
+      require(tensor_.shape[axis] == 1 || tensor_.strides[axis] != 0, name_,
+              " must not overlap itself, but its axis ", axis, " has stride 0");
+    }
+  }
+
+  void require_apart_from(const Argument& other) const {
+    require(empty_ || other.empty_ || data() != other.data(), name_, " must not share memory with ",
+            other.name_);
+  }
+
+ private:
+  const char* name_;
+  const Tensor& tensor_;
+  bool empty_ = false;
+};
+
+}  // namespace onepass
