@@ -31,6 +31,10 @@ struct BackendInfo {
 
 std::vector<BackendInfo> backends();
 
+/// Adds a place to look for NVRTC: a folder that holds the library, or a `site-packages` that holds
+/// NVIDIA's wheels. It need not exist. Call this before the first kernel is compiled.
+void add_library_folder(const std::string& path);
+
 /// All that decides which CUDA kernels an attention layer uses.
 struct LayerKind {
   DType dtype = DType::kBFloat16;

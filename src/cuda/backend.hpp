@@ -1,0 +1,10 @@
+// The CUDA back end.
+#pragma once
+
+#include "core/backend.hpp"
+
+namespace onepass::cuda {
+
+const Backend& backend();
+
+}  // namespace onepass::cuda

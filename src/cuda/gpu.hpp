@@ -1,0 +1,78 @@
+// One GPU: its context, the kernels loaded on it, and launches. Safe from many threads, and while
+// any thread captures a graph.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/driver.hpp"
+#include "cuda/kernel_source.hpp"
+#include "cuda/memo.hpp"
+#include "cuda/ticket_counters.hpp"
+#include "onepass/system.hpp"
+
+namespace onepass::cuda {
+
+/// The one architecture that has kernels.
+constexpr const char* kHopper = "sm_90a";
+
+int gpu_count();
+
+/// Creates no context, so it takes none of the GPU's memory.
+DeviceInfo describe_gpu(int index);
+
+struct Launch {
+  int blocks = 0;
+  int threads = 0;
+  int shared_bytes = 0;
+  CUstream stream = nullptr;
+};
+
+/// `kernel`, `ticket_counter` and `launch` need a `Scope`.
+class Gpu {
+ public:
+  /// Makes a GPU's primary context current, and restores the caller's at the end.
+  class Scope {
+   public:
+    explicit Scope(const Gpu& gpu);
+    ~Scope();
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+
+   private:
+    bool pushed_ = false;
+  };
+
+  /// Throws `kUnsupported` for a GPU that has no kernels. The result is never destroyed, because
+  /// the driver may shut down before static destructors run.
+  static Gpu& at(int index);
+
+  [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
+
+  /// The kernel that `key` stands for, allowed all of the device's shared memory. `make_source()`
+  /// gives its `KernelSource`, and is called only if the kernel is not loaded yet.
+  template <typename MakeSource>
+  CUfunction kernel(std::uint64_t key, MakeSource make_source) {
+    return kernels_.get(key, [&] { return load(make_source()); });
+  }
+
+  /// A device word for the next launch on `stream`. It is zero, and the kernel must leave it so.
+  unsigned* ticket_counter(CUstream stream) { return counters_.for_launch_on(stream); }
+
+  /// `params` points to the kernel's one parameter. The kernel may start before the one ahead of it
+  /// in the stream has ended, so it must execute `griddepcontrol.wait` before it touches memory.
+  void launch(CUfunction function, const Launch& launch, const void* params) const;
+
+ private:
+  explicit Gpu(int index);
+
+  [[nodiscard]] CUfunction load(const KernelSource& source) const;
+
+  CUcontext context_ = nullptr;
+  int multiprocessors_ = 0;
+  int max_shared_bytes_ = 0;
+  bool graphs_allow_early_start_ = false;
+  Memo<std::uint64_t, CUfunction> kernels_;
+  TicketCounters counters_;
+};
+
+}  // namespace onepass::cuda
