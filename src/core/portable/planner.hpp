@@ -42,6 +42,13 @@ struct Planner {
     return ceil_div(slabs_in(run), tile.slabs) * columns();
   }
 
+  /// A bound on the items of all runs that reads no length. It is exact for a dense batch.
+  [[nodiscard]] constexpr int most_items() const {
+    if (!batch.queries.starts) return items_in(0);
+    const Offset tiles = batch.queries.tokens / (tile.slabs * tile.slab_tokens) + batch.segments();
+    return static_cast<int>(lesser<Offset>(tiles, batch.queries.tokens) * columns());
+  }
+
   /// Requires `0 <= index < items_in(run)`.
   [[nodiscard]] constexpr WorkItem item(int run, int index) const {
     const int slabs = slabs_in(run);

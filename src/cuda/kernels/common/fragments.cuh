@@ -1,0 +1,122 @@
+// Matrices that lie in a warp's registers. `wgmma` and `mma.sync` share this layout.
+//
+// A warp holds 16 rows. Each four lanes, a quad, hold rows `lane / 4` and `lane / 4 + 8`, called
+// the thread's two halves. Of every 8 columns, a lane holds the pair at `2 * (lane % 4)`.
+#pragma once
+
+#include "cuda/kernels/common/ptx.cuh"
+
+namespace onepass::cuda {
+
+constexpr int kWarpRows = 16;
+constexpr int kStepDepth = 16;  ///< The depth of one matrix instruction.
+
+/// Calls `body(0)` to `body(kCount - 1)`, unrolled: an index known only at run time would move a
+/// register array to memory.
+template <int kCount, typename Body>
+void unrolled(Body body) {
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) body(index);
+}
+
+/// One value for each of the thread's two rows.
+template <typename T>
+struct PerRow {
+  T half[2];
+
+  T& operator[](int index) { return half[index]; }
+  const T& operator[](int index) const { return half[index]; }
+};
+
+template <typename Function>
+auto per_row(Function of_half) {
+  return PerRow<decltype(of_half(0))>{{of_half(0), of_half(1)}};
+}
+
+inline int lane_in_quad() { return thread_index() & 3; }
+
+/// The thread's row among the 64 of its warpgroup.
+inline int row_in_slab(int half) {
+  return (thread_index() >> 5 & 3) * kWarpRows + (lane_index() >> 2) + 8 * half;
+}
+
+inline float quad_maximum(float value) {
+  value = maximum(value, from_lane_xor(value, 1));
+  return maximum(value, from_lane_xor(value, 2));
+}
+
+inline float quad_sum(float value) {
+  value += from_lane_xor(value, 1);
+  return value + from_lane_xor(value, 2);
+}
+
+/// The float32 result of a matrix product.
+template <int kColumns>
+struct Accumulator {
+  static constexpr int kSlots = kColumns / 4;  ///< The values that a thread holds of one row.
+
+  float value[2 * kSlots];
+
+  float& at(int half, int slot) { return value[slot / 2 * 4 + half * 2 + slot % 2]; }
+
+  /// The column of `slot`, counted from the thread's first column.
+  static constexpr int column_offset(int slot) { return slot / 2 * 8 + slot % 2; }
+  static int first_column() { return 2 * lane_in_quad(); }
+
+  /// How many of the thread's slots lie before `column`.
+  static int slots_before(int column) {
+    return 2 * (column >> 3) + clamped((column & 7) - first_column(), 0, 2);
+  }
+
+  /// Calls `body(value, half, slot)`.
+  template <typename Body>
+  void for_each(Body body) {
+#pragma unroll
+    for (int index = 0; index < 2 * kSlots; ++index) {
+      body(value[index], index / 2 % 2, index / 4 * 2 + index % 2);
+    }
+  }
+
+  void operator*=(const PerRow<float>& factor) {
+    for_each([&](float& x, int half, int) { x *= factor[half]; });
+  }
+
+  /// Over the whole quad.
+  PerRow<float> row_maxima() {
+    return per_row([&](int half) {
+      float largest[2] = {at(half, 0), at(half, 1)};  // Two chains hide each other's latency.
+      unrolled<kSlots - 2>(
+          [&](int slot) { largest[slot % 2] = maximum(largest[slot % 2], at(half, slot + 2)); });
+      return quad_maximum(maximum(largest[0], largest[1]));
+    });
+  }
+
+  /// Over this thread's slots alone.
+  PerRow<float> partial_row_sums() {
+    return per_row([&](int half) {
+      float sum = at(half, 0);
+      unrolled<kSlots - 1>([&](int slot) { sum += at(half, slot + 1); });
+      return sum;
+    });
+  }
+};
+
+/// The 16-bit left operand of a matrix product.
+template <int kColumns>
+struct Operand {
+  static constexpr int kSteps = kColumns / kStepDepth;
+
+  Words<4> step[kSteps];
+};
+
+template <DType kType, int kColumns>
+Operand<kColumns> narrow(const Accumulator<kColumns>& wide) {
+  Operand<kColumns> result;
+  unrolled<kColumns / 4>([&](int pair) {
+    result.step[pair / 4].word[pair % 4] =
+        narrow_pair<kType>(wide.value[2 * pair], wide.value[2 * pair + 1]);
+  });
+  return result;
+}
+
+}  // namespace onepass::cuda

@@ -1,0 +1,178 @@
+// Thin wrappers of the instructions that every GPU from Ampere on has.
+#pragma once
+
+#include "cuda/kernels/forward_config.cuh"
+#include "onepass/dtype.hpp"
+
+namespace onepass::cuda {
+
+constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000U);
+constexpr float kLn2 = 0.693147180559945F;
+
+// Threads and warps.
+
+inline int thread_index() {
+  int index;
+  asm("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+inline int block_index() {
+  int index;
+  asm("mov.u32 %0, %%ctaid.x;" : "=r"(index));
+  return index;
+}
+
+inline int block_count() {
+  int count;
+  asm("mov.u32 %0, %%nctaid.x;" : "=r"(count));
+  return count;
+}
+
+inline int lane_index() { return thread_index() & (kWarpThreads - 1); }
+
+inline void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }
+inline void sync_warp() { asm volatile("bar.warp.sync -1;" ::: "memory"); }
+
+inline int from_lane(int value, int lane) {
+  asm volatile("shfl.sync.idx.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(lane));
+  return value;
+}
+
+/// Tells the compiler that all lanes hold the same value. What follows from it can then live in
+/// the warp's uniform registers, and branches on it cannot diverge.
+inline int uniform(int value) { return from_lane(value, 0); }
+
+inline float from_lane_xor(float value, int mask) {
+  asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(value) : "r"(mask));
+  return value;
+}
+
+inline bool any_lane(bool vote) {
+  int result;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0; vote.sync.any.pred p, p, -1; selp.b32 %0, 1, 0, p; }"
+      : "=r"(result)
+      : "r"(static_cast<int>(vote)));
+  return result != 0;
+}
+
+inline int sum_of_lanes(int value) {
+  asm volatile("redux.sync.add.s32 %0, %0, -1;" : "+r"(value));
+  return value;
+}
+
+inline unsigned fetch_and_increment(unsigned* counter) {
+  unsigned old;
+  asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], 1;" : "=r"(old) : "l"(counter) : "memory");
+  return old;
+}
+
+// Arithmetic.
+
+inline float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+inline float binary_log(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+inline float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+inline float hyperbolic_tangent(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+inline float magnitude(float x) {
+  asm("abs.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// Ignores NaN.
+inline float maximum(float a, float b) {
+  asm("max.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+/// A product that is rounded, and never fused with an addition that follows.
+inline float rounded_product(float a, float b) {
+  asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+/// A word with its lowest `count` bits set. Any count is allowed.
+inline unsigned low_bits(int count) {
+  unsigned bits;
+  asm("bmsk.clamp.b32 %0, 0, %1;" : "=r"(bits) : "r"(greater(count, 0)));
+  return bits;
+}
+
+/// Two 16-bit elements in one word.
+template <DType kType>
+unsigned narrow_pair(float first, float second) {
+  unsigned pair;
+  if constexpr (kType == DType::kBFloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  }
+  return pair;
+}
+
+// Memory and the warp's matrix unit.
+
+/// Words that move in one access.
+template <int kCount>
+struct alignas(4 * kCount) Words {
+  unsigned word[kCount];
+};
+
+inline unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+inline void store_global(Words<2>* to, const Words<2>& w) {
+  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(w.word[0]), "r"(w.word[1]));
+}
+
+inline void store_global(Words<4>* to, const Words<4>& w) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(w.word[0]), "r"(w.word[1]),
+               "r"(w.word[2]), "r"(w.word[3]));
+}
+
+/// Four 8 x 8 matrices. Lane `i` gives the address of row `i % 8` of matrix `i / 8`.
+inline Words<4> load_matrices(unsigned row_address) {
+  Words<4> m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.word[0]), "=r"(m.word[1]), "=r"(m.word[2]), "=r"(m.word[3])
+               : "r"(row_address)
+               : "memory");
+  return m;
+}
+
+/// d (16 x 8) += a (16 x 16) · b (16 x 8).
+template <DType kType>
+void mma(float* d, const Words<4>& a, unsigned b_low, unsigned b_high) {
+  if constexpr (kType == DType::kBFloat16) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b_low), "r"(b_high));
+  } else {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b_low), "r"(b_high));
+  }
+}
+
+}  // namespace onepass::cuda

@@ -1,0 +1,29 @@
+// Which query each of a thread's rows is.
+#pragma once
+
+#include "cuda/kernels/common/fragments.cuh"
+#include "cuda/kernels/forward_params.cuh"
+
+namespace onepass::cuda {
+
+/// One warpgroup's share of a work item.
+struct Slab {
+  Range queries;
+  int blocks = 0;  ///< How many of the item's key blocks, from the first, it must visit.
+  Range unmasked;  ///< Keys that all of its rows see.
+};
+
+struct Row {
+  int query;  ///< Past the slab's last if the row is spare.
+  int head;
+};
+
+/// A slab's rows are its tokens in order, each with all of the tile's heads.
+inline Row row_of(const ForwardParams& params, const WorkItem& item, const Slab& slab, int half) {
+  const int row = row_in_slab(half);
+  const int token = row * params.tile_heads_inverse >> 16;
+  return {.query = slab.queries.begin + token,
+          .head = item.first_head + row - token * params.planner.tile.heads};
+}
+
+}  // namespace onepass::cuda

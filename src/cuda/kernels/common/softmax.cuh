@@ -1,0 +1,132 @@
+// The online softmax of one warp's rows.
+//
+// Probabilities are taken against a reference score for each row. The usual reference is the
+// running maximum, but finding it puts a serial pass before the exponentials of every block. Any
+// score that the row has seen does as well, provided that nothing much larger follows. So after the
+// first block the old reference is trusted, and the row sums, which are needed anyway, show when
+// that was a mistake.
+#pragma once
+
+#include "cuda/kernels/common/fragments.cuh"
+
+namespace onepass::cuda {
+
+/// What the output summed so far must be multiplied by.
+struct Correction {
+  PerRow<float> factor;
+  bool needed = false;  ///< The same in all lanes.
+};
+
+class Softmax {
+ public:
+  /// `to_bits` takes a score to a binary exponent, and is positive.
+  explicit Softmax(float to_bits) : to_bits_(to_bits) {}
+
+  /// Turns a work item's first block of scores into probabilities.
+  template <int kKeys>
+  void start(Accumulator<kKeys>& scores) {
+    reference_ = {{-kInfinity, -kInfinity}};
+    careful_blocks_ = 0;
+    next_penalty_ = 0;
+    PerRow<float> unused;
+    sum_ = exponentiate(scores, follow_maxima(scores, unused));
+  }
+
+  /// Turns a later block of scores into probabilities. Returns false if they overflowed: nothing is
+  /// counted then, and the same scores must be given again. The second attempt cannot fail.
+  template <int kKeys>
+  [[nodiscard]] bool absorb(Accumulator<kKeys>& scores, Correction& correction) {
+    correction.needed = careful_blocks_ > 0;
+    const bool trusting = !correction.needed;
+    PerRow<float> added =
+        exponentiate(scores, trusting ? offsets() : follow_maxima(scores, correction.factor));
+
+    const float largest_sum = maximum(added[0], added[1]);
+    if (any_lane(largest_sum > kSumLimit)) [[unlikely]] {
+      // Scores that keep rising are cheaper to follow than to repair, so back off for longer each
+      // time.
+      careful_blocks_ = next_penalty_;
+      next_penalty_ = 2 * next_penalty_ + 4;
+      if (any_lane(largest_sum > kRepairLimit)) {
+        ++careful_blocks_;
+        return false;
+      }
+      correction = {.factor = repair(scores), .needed = true};
+      unrolled<2>([&](int half) { added[half] *= correction.factor[half]; });
+    }
+    unrolled<2>([&](int half) {
+      sum_[half] = sum_[half] * (correction.needed ? correction.factor[half] : 1.0F) + added[half];
+    });
+    return true;
+  }
+
+  /// The row's denominator is `total(half) * 2^(reference(half) * to_bits)`.
+  [[nodiscard]] float total(int half) const { return quad_sum(sum_[half]); }
+  [[nodiscard]] float reference(int half) const { return reference_[half]; }
+
+ private:
+  /// A thread's sum over one block stays under this. It keeps probabilities inside float16's range,
+  /// and gives a key that rules its row the probability 1, which narrowing does not round.
+  static constexpr float kSumLimit = 256;
+  /// Up to this sum, probabilities are accurate enough to be scaled back.
+  static constexpr float kRepairLimit = 0x1p64F;
+  /// Up to this exponent, rounding `reference * to_bits` moves a probability by under 2^-14.
+  static constexpr float kOffsetLimit = 1024;
+
+  [[nodiscard]] PerRow<float> offsets() const {
+    return per_row([&](int half) { return rounded_product(reference_[half], to_bits_); });
+  }
+
+  template <int kKeys>
+  PerRow<float> exponentiate(Accumulator<kKeys>& scores, const PerRow<float>& offset) const {
+    scores.for_each([&](float& x, int half, int) { x = power_of_two(x * to_bits_ - offset[half]); });
+    return scores.partial_row_sums();
+  }
+
+  /// Raises the references to the true maxima, and returns the offsets to exponentiate with.
+  template <int kKeys>
+  PerRow<float> follow_maxima(Accumulator<kKeys>& scores, PerRow<float>& factor) {
+    const PerRow<float> maxima = scores.row_maxima();
+    PerRow<float> base;
+    PerRow<float> offset;
+    bool blind = false;  // A row has seen no key yet.
+    bool huge = false;
+    unrolled<2>([&](int half) {
+      const float raised = maximum(reference_[half], maxima[half]);
+      blind |= raised == -kInfinity;
+      base[half] = raised == -kInfinity ? 0 : raised;
+      factor[half] = power_of_two((reference_[half] - base[half]) * to_bits_);
+      reference_[half] = raised;
+      offset[half] = rounded_product(base[half], to_bits_);
+      huge |= magnitude(offset[half]) > kOffsetLimit;
+    });
+    careful_blocks_ = greater(careful_blocks_ - 1, any_lane(blind || huge) ? 1 : 0);
+    if (any_lane(huge)) [[unlikely]] {
+      scores.for_each([&](float& x, int half, int) { x -= base[half]; });
+      offset = {};
+    }
+    return offset;
+  }
+
+  /// Moves the references so that no probability passes 1, and returns the factor applied.
+  template <int kKeys>
+  PerRow<float> repair(Accumulator<kKeys>& probabilities) {
+    const PerRow<float> maxima = probabilities.row_maxima();
+    const PerRow<float> before = offsets();
+    unrolled<2>([&](int half) {
+      if (maxima[half] > 1) reference_[half] += binary_log(maxima[half]) * reciprocal(to_bits_);
+    });
+    const PerRow<float> after = offsets();
+    const auto factor = per_row([&](int half) { return power_of_two(before[half] - after[half]); });
+    probabilities *= factor;
+    return factor;
+  }
+
+  float to_bits_;
+  PerRow<float> reference_{};
+  PerRow<float> sum_{};     ///< Of this thread's probabilities.
+  int careful_blocks_ = 0;  ///< Blocks still to be taken against true maxima.
+  int next_penalty_ = 0;
+};
+
+}  // namespace onepass::cuda

@@ -1,0 +1,30 @@
+// Copies a tensor to another layout, for the inputs that the copy engine cannot read.
+#pragma once
+
+#include "cuda/kernels/heads_tensor.cuh"
+#include "cuda/kernels/sm90/sync.cuh"
+
+namespace onepass::cuda {
+
+/// Each warp takes one row at a time.
+extern "C" __global__ __launch_bounds__(kCopyThreads) void onepass_copy(const CopyParams params) {
+  constexpr int kWarps = kCopyThreads / kWarpThreads;
+  const auto& [to, from] = params;
+  const Offset rows = Offset{to.entries} * to.tokens * to.heads;
+
+  wait_for_previous_kernel();
+  for (Offset row = block_index() * kWarps + thread_index() / kWarpThreads; row < rows;
+       row += block_count() * kWarps) {
+    const auto head = static_cast<int>(row % to.heads);
+    const auto token = static_cast<int>(row / to.heads % to.tokens);
+    const auto entry = static_cast<int>(row / to.heads / to.tokens);
+    const auto* source = from.view.row<unsigned short>(entry, token, head);
+    auto* target = to.view.row<unsigned short>(entry, token, head);
+    for (int column = lane_index(); column < to.dim; column += kWarpThreads) {
+      target[column * to.view.dim_stride] =
+          column < from.dim ? source[column * from.view.dim_stride] : 0;
+    }
+  }
+}
+
+}  // namespace onepass::cuda

@@ -1,0 +1,56 @@
+// The Hopper forward kernel: one persistent block on each multiprocessor, with one warpgroup that
+// produces and two or three that consume. docs/hopper-forward.md gives its bounds and schedule.
+//
+// The host defines `kForward` and the `wgmma` overloads before it includes this file.
+#pragma once
+
+#include "cuda/kernels/sm90/prefill.cuh"
+#include "cuda/kernels/sm90/producers.cuh"
+
+namespace onepass::cuda {
+
+template <ForwardConfig kConfig>
+void produce(SharedState<kConfig>& shared, const ForwardParams& params, int warp) {
+  if (warp == 0) {
+    find_items(shared, params);
+  } else if (warp == 1) {
+    load_queries(shared, params);
+  } else if (warp == 2) {
+    load_blocks(shared, shared.keys(), params.k, &shared.item_wanted);
+  } else {
+    load_blocks(shared, shared.values(), params.v, nullptr);
+  }
+}
+
+template <ForwardConfig kConfig>
+void consume(SharedState<kConfig>& shared, const ForwardParams& params, int warpgroup) {
+  PrefillLoop<kConfig> prefill(shared, params, warpgroup);
+  wait_for_previous_kernel();
+  for (auto assignments = shared.assignments();; assignments.advance()) {
+    const auto& work = assignments.acquire();
+    if (uniform(work.blocks) == 0) break;
+    prefill.run(work);
+  }
+  prefill.drain();
+}
+
+extern "C" __global__ __launch_bounds__(kForward.threads(), 1) void onepass_forward(
+    const __grid_constant__ ForwardParams params) {
+  extern __shared__ SharedState<kForward> dynamic_shared[];
+  SharedState<kForward>& shared = dynamic_shared[0];
+  static_assert(sizeof(shared) <= kSharedBytes, "the tiles must fit in shared memory");
+
+  let_next_kernel_start();
+  shared.init(params.planner.tile.slab_tokens * params.planner.tile.heads);
+
+  const int warp = uniform(thread_index() / kWarpThreads);
+  if (warp < kWarpgroupWarps) {
+    shrink_registers<kForward.producer_registers()>();
+    produce(shared, params, warp);
+  } else {
+    grow_registers<kForward.consumer_registers()>();
+    consume(shared, params, warp / kWarpgroupWarps - 1);
+  }
+}
+
+}  // namespace onepass::cuda

@@ -1,0 +1,137 @@
+// The four warps that feed the consumers. One finds work items, and three load their Q, K and V.
+// Each runs as far ahead as its ring allows, across the ends of items.
+#pragma once
+
+#include "cuda/kernels/common/schedule.cuh"
+#include "cuda/kernels/sm90/shared_state.cuh"
+
+namespace onepass::cuda {
+
+inline void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+/// The part of a tensor that fills one tile.
+struct Box {
+  const Span& span;
+  int head;
+  Range tokens;    ///< Of the span. Rows past these become zeros, and their memory is not read.
+  int max_tokens;  ///< What the tensor map was made for.
+};
+
+/// Starts the copy engine on `box`, and tells `filled` to expect `rows` rows. `encode_tensor_map`
+/// explains the coordinates.
+template <typename Tile>
+void load_async(Tile& tile, Barrier& filled, const TensorMap& map, const Box& box, int rows) {
+  const int count = lesser(box.tokens.size(), box.max_tokens);
+  const int end = box.span.first_row + box.tokens.begin + count;
+  const int batch = box.span.batch;
+  if (!elected()) return;
+  filled.arrive_expecting(rows * Tile::kPanels * kPanelRowBytes);
+  unrolled<Tile::kPanels>([&](int panel) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(tile.chunks[panel])),
+        "l"(&map), "r"(filled.address()), "r"(panel * kPanelColumns), "r"(box.head),
+        "r"(box.max_tokens - count), "r"(end), "r"(batch)
+        : "memory");
+  });
+}
+
+/// Calls `body` with each assignment of this block.
+template <typename Shared, typename Body>
+void for_each_assignment(Shared& shared, Body body) {
+  for (auto assignments = shared.assignments();; assignments.release()) {
+    const auto& work = assignments.acquire();
+    if (uniform(work.blocks) == 0) return;
+    body(work);
+    sync_warp();
+  }
+}
+
+template <ForwardConfig kConfig>
+void assign(Assignment<kConfig.slabs>& work, const Planner& planner, const WorkItem& item) {
+  const auto blocks_up_to = [&](int end) {
+    return greater(ceil_div(end - item.keys.begin, kConfig.key_rows), 1);
+  };
+  work.item = item;
+  work.blocks = blocks_up_to(item.keys.end);
+  if (lane_index() < kConfig.slabs) {
+    const Range queries = planner.slab_of(item, lane_index());
+    const Visibility::Reach reach = planner.visibility.reach(item.sequence, queries);
+    work.slabs[lane_index()] = {.queries = queries,
+                                .blocks = queries.empty() ? 0 : blocks_up_to(reach.any.end),
+                                .unmasked = reach.all};
+  }
+}
+
+template <ForwardConfig kConfig>
+void find_items(SharedState<kConfig>& shared, const ForwardParams& params) {
+  const Batch& batch = params.planner.batch;
+  if (batch.queries.starts || batch.queries.used || batch.keys.starts || batch.keys.used) {
+    wait_for_previous_kernel();
+  }
+  Schedule schedule(params);
+  auto assignments = shared.assignments();
+  for (int parity = 0; schedule.seek(); parity ^= 1) {
+    Barrier& filled = assignments.reserve();
+    assign<kConfig>(assignments.slot(), params.planner, schedule.item());
+    sync_warp();
+    filled.arrive();
+    assignments.advance();
+
+    // An item drawn early may wait behind a long one while other blocks run dry.
+    shared.item_wanted.wait(parity);
+    wait_for_previous_kernel();
+    schedule.draw();
+  }
+  Barrier& filled = assignments.reserve();
+  assignments.slot().blocks = 0;
+  sync_warp();
+  filled.arrive();
+  schedule.finish();
+}
+
+template <ForwardConfig kConfig>
+void load_queries(SharedState<kConfig>& shared, const ForwardParams& params) {
+  const TileShape& shape = params.planner.tile;
+  auto tiles = shared.queries();
+  prefetch_map(params.q);
+  wait_for_previous_kernel();
+  for_each_assignment(shared, [&](const auto& work) {
+    const Span& span = work.item.sequence.queries;
+#pragma unroll 1
+    for (const Slab& slab : work.slabs) {
+      Barrier& filled = tiles.reserve();
+      if (uniform(slab.blocks) == 0) {
+        filled.arrive();
+      } else {
+        const Range tokens{.begin = slab.queries.begin, .end = span.length};
+        load_async(tiles.slot(), filled, params.q,
+                   {span, work.item.first_head, tokens, shape.slab_tokens},
+                   shape.slab_tokens * shape.heads);
+      }
+      tiles.advance();
+    }
+  });
+}
+
+/// Loads K or V. `wanted`, if given, is told when two blocks of an item are left.
+template <ForwardConfig kConfig, typename Cursor>
+void load_blocks(SharedState<kConfig>& shared, Cursor tiles, const TensorMap& map, Barrier* wanted) {
+  constexpr int kRows = kConfig.key_rows;
+  prefetch_map(map);
+  wait_for_previous_kernel();
+  for_each_assignment(shared, [&](const auto& work) {
+    const WorkItem& item = work.item;
+    const int blocks = uniform(work.blocks);
+    for (int block = blocks - 1; block >= 0; --block, tiles.advance()) {
+      if (wanted != nullptr && block == lesser(blocks - 1, 1)) wanted->arrive();
+      const Range tokens{.begin = item.keys.begin + block * kRows, .end = item.keys.end};
+      load_async(tiles.slot(), tiles.reserve(), map,
+                 {item.sequence.keys, item.kv_head, tokens, kRows}, kRows);
+    }
+  });
+}
+
+}  // namespace onepass::cuda

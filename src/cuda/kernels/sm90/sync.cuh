@@ -1,0 +1,154 @@
+// How the warps of a Hopper block wait for each other, and for the kernels around them.
+#pragma once
+
+#include "cuda/kernels/common/ptx.cuh"
+
+namespace onepass::cuda {
+
+/// A kernel may start while the one before it drains. It must touch no global memory before this.
+inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+/// Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
+inline void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <int kRegisters>
+void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+/// True in one lane of the warp.
+inline bool elected() {
+  int result;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p; }" : "=r"(result));
+  return result != 0;
+}
+
+/// A barrier in shared memory. A phase ends when all its arrivals, and all the bytes that they
+/// announced, are in. Warps arrive, not threads.
+class Barrier {
+ public:
+  void init(int warps) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(warps) : "memory");
+  }
+
+  void arrive() {
+    asm volatile(
+        "{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            address())
+        : "memory");
+  }
+
+  /// For the elected lane alone.
+  void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  /// Waits for the end of the even (0) or odd (1) phase.
+  void wait(int parity) {
+    asm volatile(
+        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+        "  @!p bra again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  [[nodiscard]] unsigned address() const { return shared_address(&state_); }
+
+ private:
+  unsigned long long state_;
+};
+
+/// The barriers of a ring of slots, which one warp fills and others read.
+template <int kSlots>
+struct RingBarriers {
+  Barrier filled[kSlots];
+  Barrier emptied[kSlots];
+
+  void init(int reading_warps) {
+    for (int slot = 0; slot < kSlots; ++slot) {
+      filled[slot].init(1);
+      emptied[slot].init(reading_warps);
+    }
+  }
+};
+
+/// One warp's place in a ring.
+template <typename Slot, int kSlots>
+class RingCursor {
+ public:
+  RingCursor(Slot (&slots)[kSlots], RingBarriers<kSlots>& barriers, int first = 0)
+      : slots_(slots), barriers_(barriers), position_(first) {}
+
+  [[nodiscard]] Slot& slot() const { return slots_[index()]; }
+
+  void advance(int count = 1) {
+    position_ += count;
+    if (position_ >= 2 * kSlots) position_ -= 2 * kSlots;
+  }
+
+  // The writer's side.
+
+  /// Waits until the slot may be written, and returns the barrier that says when it has been.
+  [[nodiscard]] Barrier& reserve() const {
+    barriers_.emptied[index()].wait(parity() ^ 1);
+    return barriers_.filled[index()];
+  }
+
+  // A reader's side.
+
+  const Slot& acquire() const {
+    barriers_.filled[index()].wait(parity());
+    return slot();
+  }
+
+  void release(int advance_by = 1) {
+    barriers_.emptied[index()].arrive();
+    advance(advance_by);
+  }
+
+  /// Lets a slot go by unread. It must be waited for, or the arrival would count in the last phase.
+  void skip(int advance_by = 1) {
+    acquire();
+    release(advance_by);
+  }
+
+ private:
+  [[nodiscard]] int parity() const { return position_ >= kSlots ? 1 : 0; }
+  [[nodiscard]] int index() const { return position_ - kSlots * parity(); }
+
+  Slot (&slots_)[kSlots];
+  RingBarriers<kSlots>& barriers_;
+  int position_;  ///< Counts two laps.
+};
+
+/// Gives the tensor cores to the warpgroups in turn, so that one's softmax runs under another's
+/// products. Left alone they fall into step, and all want the same unit at once.
+template <int kWarpgroups>
+class Turns {
+ public:
+  explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
+    if (warpgroup == kWarpgroups - 1) pass();
+  }
+
+  void take() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup_), "n"(2 * kWarpgroupThreads) : "memory");
+  }
+
+  void pass() const {
+    const int next = warpgroup_ == kWarpgroups - 1 ? 0 : warpgroup_ + 1;
+    asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * kWarpgroupThreads) : "memory");
+  }
+
+ private:
+  int warpgroup_;
+};
+
+}  // namespace onepass::cuda
