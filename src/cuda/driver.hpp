@@ -5,7 +5,8 @@
 #include <cudaTypedefs.h>
 
 #include <optional>
-#include <string>
+
+#include "cuda/version.hpp"
 
 namespace onepass::cuda {
 
@@ -51,19 +52,13 @@ struct Driver {
 /// The initialised driver. Throws `kUnavailable`, saying what to install, if there is none.
 const Driver& driver();
 
-struct CudaVersion {
-  int major = 0;
-  int minor = 0;
-
-  [[nodiscard]] bool at_least(int other_major, int other_minor) const {
-    return major != other_major ? major > other_major : minor >= other_minor;
-  }
-  [[nodiscard]] std::string text() const;
-};
-
 /// The newest CUDA that the driver supports, or nothing if there is no driver. This does not
 /// initialise the driver, so the process may still fork.
 std::optional<CudaVersion> driver_version();
+
+/// A driver loads the cubins of compilers up to its own major version. True if there is no driver,
+/// as when a cache is filled for another machine.
+bool driver_loads_cubins_of(int compiler_major);
 
 [[noreturn, gnu::cold]] void fail_in_driver(CUresult result, const char* what);
 

@@ -1,0 +1,139 @@
+#include "cuda/gpu.hpp"
+
+#include <array>
+#include <tuple>
+
+#include "core/errors.hpp"
+#include "cuda/compiler.hpp"
+#include "cuda/disk_cache.hpp"
+
+namespace onepass::cuda {
+namespace {
+
+CUdevice device_at(int index) {
+  const int count = gpu_count();
+  require(index >= 0 && index < count, "the CUDA device index (", index,
+          ") must be at least 0 and less than the number of GPUs (", count, ")");
+  CUdevice device = 0;
+  check(driver().cuDeviceGet(&device, index), "opening a GPU");
+  return device;
+}
+
+int attribute_of(CUdevice device, CUdevice_attribute attribute) {
+  int value = 0;
+  check(driver().cuDeviceGetAttribute(&value, attribute, device), "reading a GPU's properties");
+  return value;
+}
+
+CUmodule load_module(const KernelSource& source) {
+  const DiskCache cache = DiskCache::from_environment();
+  CUmodule module = nullptr;
+  if (const auto cached = cache.find(source)) {
+    if (driver().cuModuleLoadData(&module, cached->cubin.data()) == CUDA_SUCCESS) return module;
+  }
+  const CompiledKernel compiled = compile(source);
+  check(driver().cuModuleLoadData(&module, compiled.cubin.data()), "loading a kernel");
+  std::ignore = cache.store(source, compiled);  // Failing costs only the next process's time.
+  return module;
+}
+
+}  // namespace
+
+int gpu_count() {
+  int count = 0;
+  check(driver().cuDeviceGetCount(&count), "counting GPUs");
+  return count;
+}
+
+DeviceInfo describe_gpu(int index) {
+  const CUdevice device = device_at(index);
+  std::array<char, 256> name{};
+  check(driver().cuDeviceGetName(name.data(), static_cast<int>(name.size()), device),
+        "reading a GPU's name");
+  DeviceInfo info{
+      .device = {.kind = DeviceKind::kCuda, .index = index},
+      .name = name.data(),
+      .architecture =
+          concat("sm_", attribute_of(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+                 attribute_of(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)),
+  };
+  if (info.architecture == "sm_90") {
+    info.architecture = kHopper;
+  } else {
+    info.unavailable = concat("cuda:", index, " (", info.name, ") is ", info.architecture,
+                              ", and onepass has CUDA kernels only for Hopper (sm_90)");
+  }
+  return info;
+}
+
+Gpu::Scope::Scope(const Gpu& gpu) {
+  CUcontext current = nullptr;
+  check(driver().cuCtxGetCurrent(&current), "reading the current context");
+  if (current == gpu.context_) return;
+  check(driver().cuCtxPushCurrent(gpu.context_), "making a GPU current");
+  pushed_ = true;
+}
+
+Gpu::Scope::~Scope() {
+  CUcontext popped = nullptr;
+  if (pushed_) driver().cuCtxPopCurrent(&popped);
+}
+
+Gpu& Gpu::at(int index) {
+  static auto* const kGpus = new Memo<int, Gpu*>;
+  return *kGpus->get(index, [index] { return new Gpu(index); });
+}
+
+Gpu::Gpu(int index) {
+  const OutsideCapture outside_capture;
+  if (const DeviceInfo info = describe_gpu(index); !info.unavailable.empty()) {
+    fail(ErrorCode::kUnsupported, info.unavailable);
+  }
+  const CUdevice device = device_at(index);
+  multiprocessors_ = attribute_of(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  max_shared_bytes_ = attribute_of(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  // Graphs gained the kind of edge that records an early start in CUDA 12.3.
+  graphs_allow_early_start_ =
+      driver_version().value_or(CudaVersion{}).at_least({.major = 12, .minor = 3});
+  check(driver().cuDevicePrimaryCtxRetain(&context_, device), "creating a GPU's context");
+}
+
+CUfunction Gpu::load(const KernelSource& source) const {
+  const OutsideCapture outside_capture;
+  const Driver& api = driver();
+  CUfunction function = nullptr;
+  check(api.cuModuleGetFunction(&function, load_module(source), source.entry.c_str()),
+        "looking for a kernel's entry point");
+
+  int static_bytes = 0;
+  check(api.cuFuncGetAttribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function),
+        "reading a kernel's shared memory");
+  check(api.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                               max_shared_bytes_ - static_bytes),
+        "raising a kernel's shared memory limit");
+  return function;
+}
+
+void Gpu::launch(CUfunction function, const Launch& launch, const void* params) const {
+  CUlaunchAttribute early_start{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+  early_start.value.programmaticStreamSerializationAllowed = 1;
+  const bool may_start_early =
+      graphs_allow_early_start_ || graph_capturing(launch.stream) == nullptr;
+
+  const CUlaunchConfig config{
+      .gridDimX = static_cast<unsigned>(launch.blocks),
+      .gridDimY = 1,
+      .gridDimZ = 1,
+      .blockDimX = static_cast<unsigned>(launch.threads),
+      .blockDimY = 1,
+      .blockDimZ = 1,
+      .sharedMemBytes = static_cast<unsigned>(launch.shared_bytes),
+      .hStream = launch.stream,
+      .attrs = &early_start,
+      .numAttrs = may_start_early ? 1U : 0U,
+  };
+  void* argument = const_cast<void*>(params);  // The driver only copies from it.
+  check(driver().cuLaunchKernelEx(&config, function, &argument, nullptr), "launching a kernel");
+}
+
+}  // namespace onepass::cuda

@@ -1,0 +1,99 @@
+// Filling the disk cache ahead of time.
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <future>
+#include <mutex>
+#include <thread>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "core/errors.hpp"
+#include "cuda/disk_cache.hpp"
+#include "cuda/dtypes.hpp"
+#include "cuda/forward.hpp"
+#include "cuda/gpu.hpp"
+#include "onepass/system.hpp"
+
+namespace onepass::cuda {
+namespace {
+
+/// Each compilation takes a few hundred megabytes, and a container may have few of its host's
+/// cores.
+constexpr unsigned kMaxThreads = 16;
+
+void validate(const LayerKind& layer) {
+  require_supported(layer.dtype);
+  for (const auto& [name, size] :
+       {std::pair{"head_dim", layer.head_dim}, std::pair{"value_dim", layer.value_dim}}) {
+    require(size >= 1 && size <= kMaxHeadDim, name, " (", size, ") must be from 1 to ",
+            kMaxHeadDim);
+  }
+}
+
+std::vector<KernelSource> distinct_kernels(std::span<const LayerKind> layers) {
+  std::vector<KernelSource> kernels;
+  std::unordered_set<std::string> seen;
+  for (const LayerKind& layer : layers) {
+    validate(layer);
+    for (KernelSource& source : forward_kernels(layer)) {
+      if (seen.insert(compilation_key(source)).second) kernels.push_back(std::move(source));
+    }
+  }
+  return kernels;
+}
+
+WarmedKernel warm_kernel(const DiskCache& cache, const KernelSource& source) {
+  const auto start = std::chrono::steady_clock::now();
+  WarmedKernel warmed{.name = source.name, .was_cached = cache.find(source).has_value()};
+  if (!warmed.was_cached) {
+    const CompiledKernel compiled = compile(source);
+    if (const std::error_code error = cache.store(source, compiled)) {
+      fail(ErrorCode::kUnavailable, "cannot write to the kernel cache ", cache.folder(), " (",
+           error.message(), "); set ONEPASS_CACHE_DIR to a folder that can be written");
+    }
+    warmed.compiler_log = compiled.log;
+  }
+  warmed.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return warmed;
+}
+
+/// Runs `task(0)` to `task(count - 1)`. Once one throws, no more start, and the error is passed on.
+void in_parallel(std::size_t count, const std::function<void(std::size_t)>& task) {
+  std::atomic<std::size_t> next = 0;
+  const auto work = [&] {
+    try {
+      for (std::size_t index = next++; index < count; index = next++) task(index);
+    } catch (...) {
+      next = count;
+      throw;
+    }
+  };
+  const unsigned threads = std::clamp(std::thread::hardware_concurrency(), 1U, kMaxThreads);
+  std::vector<std::future<void>> workers(std::min<std::size_t>(count, threads));
+  for (auto& worker : workers) worker = std::async(std::launch::async, work);
+  for (auto& worker : workers) worker.get();
+}
+
+}  // namespace
+}  // namespace onepass::cuda
+
+void onepass::warm(const std::string& architecture, std::span<const LayerKind> layers,
+                   const std::function<void(const WarmedKernel&)>& on_kernel) {
+  require(architecture == "sm_90" || architecture == cuda::kHopper, "architecture (", architecture,
+          ") must be one that has kernels: sm_90 or ", cuda::kHopper);
+  const std::vector<cuda::KernelSource> kernels = cuda::distinct_kernels(layers);
+  const auto cache = cuda::DiskCache::from_environment();
+  if (cache.folder().empty()) {
+    fail(ErrorCode::kUnavailable, "there is no kernel cache to fill; set ONEPASS_CACHE_DIR");
+  }
+
+  std::mutex reporting;
+  cuda::in_parallel(kernels.size(), [&](std::size_t index) {
+    WarmedKernel warmed = cuda::warm_kernel(cache, kernels[index]);
+    warmed.total = static_cast<int>(kernels.size());
+    const std::scoped_lock lock(reporting);
+    if (on_kernel) on_kernel(warmed);
+  });
+}
