@@ -1,0 +1,1 @@
+"""Times onepass beside every peer that is installed. Run it as `python -m bench`."""

@@ -1,0 +1,123 @@
+"""Times onepass beside every peer that is installed, after checking each result."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from tqdm import tqdm
+
+import onepass
+from bench import capture, overheads, timing, workloads
+from bench.contenders import OURS, PEERS, Contender, load_peer, ours
+from bench.real import measure_layer
+from bench.recorded import add_recorded_fa3
+from bench.report import Report
+from bench.rows import measure
+from bench.workloads import Workload
+
+Item = TypeVar("Item")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    add = parser.add_argument
+    add("--workloads", type=Path, default=workloads.STANDARD_WORKLOADS, metavar="FILE")
+    add("--name", nargs="+", default=["*"], metavar="GLOB", help="only the rows so named")
+    add("--group", nargs="+", help="only the rows of these groups")
+    add("--peers", nargs="*", choices=PEERS["cuda"] + PEERS["cpu"], help="default: all installed")
+    add("--device", choices=list(PEERS), default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--sustained", nargs="?", const="llama8b-4x8k", metavar="GLOB",
+        help="also time these rows under a second of load (default: %(const)s)")  # fmt: skip
+    add("--real", nargs="?", const="", metavar="FILE",
+        help="also run a real model's layers, from FILE or captured now")  # fmt: skip
+    add("--skip", nargs="+", default=[], choices=["rows", "host", "first-call"])
+    add("--json", nargs="?", const="-", metavar="FILE", help="write JSON, by default to stdout")
+    return parser
+
+
+def _select(path: Path, globs: Sequence[str], groups: Sequence[str] | None) -> list[Workload]:
+    chosen = [
+        workload
+        for workload in workloads.load(path)
+        if any(fnmatchcase(workload.name, glob) for glob in globs)
+        and (groups is None or workload.group in groups)
+    ]
+    if not chosen:
+        within = f" in the group {' or '.join(groups)}" if groups else ""
+        raise ValueError(f"{path} has no workload named {' or '.join(globs)}{within}")
+    return chosen
+
+
+def _progress(items: Sequence[Item], title: str) -> Iterator[Item]:
+    yield from tqdm(items, desc=title, leave=False, disable=not items, mininterval=2)
+
+
+def _new_report(device: str) -> Report:
+    versions = {OURS: onepass.__version__, "torch": str(torch.__version__)}
+    if device == "cpu":
+        return Report(device, f"CPU, {torch.get_num_threads()} threads", versions)
+    versions["cudnn"] = str(torch.backends.cudnn.version())
+    return Report(device, torch.cuda.get_device_name(), versions)
+
+
+def run(arguments: argparse.Namespace) -> Report:
+    device, path = arguments.device, arguments.workloads
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda: PyTorch sees no CUDA device")
+    # Bad arguments must show before minutes are spent.
+    chosen = [] if "rows" in arguments.skip else _select(path, arguments.name, arguments.group)
+    held = _select(path, [arguments.sustained], None) if arguments.sustained else []
+    layers = []
+    if arguments.real is not None:
+        layers = capture.load(Path(arguments.real)) if arguments.real else capture.capture()
+
+    report = _new_report(device)
+    peers = PEERS[device] if arguments.peers is None else arguments.peers
+    contenders: dict[str, Contender] = {OURS: ours}
+    for name in peers:
+        try:
+            contenders[name] = load_peer(name)
+        except ImportError as error:
+            report.notes.append(f"{name} is not installed: {error}")
+
+    for title, selection, results, timer in (
+        ("rows", chosen, report.rows, timing.race),
+        ("sustained", held, report.sustained, timing.sustained),
+    ):
+        for workload in _progress(selection, title):
+            if workload.missing_features:
+                report.not_supported[workload.name] = workload.missing_features
+            else:
+                results.append(measure(workload, contenders, device, timer))
+    if report.rows and "fa3" in peers and "fa3" not in contenders:
+        report.notes.append(add_recorded_fa3(report.rows, report.device_name))
+
+    report.real_layers = [measure_layer(layer, device) for layer in _progress(layers, "layers")]
+    if "host" not in arguments.skip:
+        report.host_us = overheads.host_microseconds(device)
+    if "first-call" not in arguments.skip and device == "cuda":
+        report.first_call_seconds = overheads.first_call_seconds()
+    return report
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        report = run(arguments)
+        as_json = json.dumps(report.as_json(), indent=1)
+        print(as_json if arguments.json == "-" else report.as_text())
+        if arguments.json not in (None, "-"):
+            Path(arguments.json).write_text(as_json + "\n")
+    except (OSError, ValueError) as error:
+        print(f"bench: {error}", file=sys.stderr)
+        return 2
+    return int(report.failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,79 @@
+"""What a call costs the host: every time, and the first time that a kernel is needed."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import onepass
+from bench.contenders import OURS
+
+CALLS = 200  # Few enough that CUDA's launch queue never fills and makes the host wait.
+ROUNDS = 15
+
+
+def _small_inputs(device: str) -> list[torch.Tensor]:
+    # The CPU does the work inside the call, so there it gets none.
+    tokens = 128 if device == "cuda" else 0
+    return [torch.randn(1, tokens, 8, 128, dtype=torch.bfloat16, device=device) for _ in "qkv"]
+
+
+def host_microseconds(device: str) -> dict[str, float]:
+    """The host's time for one eager call that allocates its result."""
+    sets = [_small_inputs(device) for _ in range(CALLS)]
+    heads_first = [[x.transpose(1, 2) for x in inputs] for inputs in sets]
+
+    def ours() -> None:
+        for q, k, v in sets:
+            onepass.attention(q, k, v, causal=True)
+
+    def sdpa() -> None:
+        for q, k, v in heads_first:
+            scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def seconds(calls: Callable[[], None]) -> float:
+        if device == "cuda":
+            torch.cuda.synchronize()
+        began = time.perf_counter()
+        calls()
+        return time.perf_counter() - began
+
+    return {
+        name: 1e6 * statistics.median(seconds(calls) for _ in range(ROUNDS)) / CALLS
+        for name, calls in {OURS: ours, "sdpa": sdpa}.items()
+    }
+
+
+def first_call_seconds() -> dict[str, float]:
+    """The first CUDA call of a new process: with an empty disk cache, then with a filled one."""
+    with tempfile.TemporaryDirectory() as cache:
+        return {
+            state: float(
+                subprocess.check_output(
+                    [sys.executable, "-m", __name__],
+                    cwd=Path(__file__).parent.parent,
+                    env={**os.environ, "ONEPASS_CACHE_DIR": cache},
+                )
+            )
+            for state in ("new_kernel", "disk_cache")
+        }
+
+
+def _time_first_call() -> float:
+    q, k, v = _small_inputs("cuda")
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    onepass.attention(q, k, v, causal=True)
+    torch.cuda.synchronize()
+    return time.perf_counter() - began
+
+
+if __name__ == "__main__":
+    print(_time_first_call())

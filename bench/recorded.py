@@ -1,0 +1,41 @@
+"""FlashAttention-3's recorded times, for an H100 on which it is not installed.
+
+They were taken on an H100 80GB HBM3 at 700 W, with FlashAttention-3 at commit 0251105 built with
+CUDA 13.0, beside PyTorch 2.11's cuDNN 9.19. cuDNN shows whether a run is comparable with that one.
+"""
+
+import csv
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench import workloads
+from bench.rows import Row
+
+RECORDS = Path(__file__).with_name("recorded_h100.csv")
+CUDNN_TOLERANCE = 0.05
+
+
+def add_recorded_fa3(rows: Sequence[Row], device_name: str) -> str:
+    """Adds the recorded times to the standard rows if this run is comparable, and says which."""
+    if "H100" not in device_name:
+        return "fa3's recorded times are not used: they hold for an H100 only"
+    with RECORDS.open() as file:
+        records = {record["workload"]: record for record in csv.DictReader(file)}
+    standard = workloads.load()
+    matched = [(row, records[row.workload.name]) for row in rows if row.workload in standard]
+    drifts = [
+        abs(row.times_us["cudnn"] / float(record["cudnn_us"]) - 1)
+        for row, record in matched
+        if record["cudnn_us"] and "cudnn" in row.times_us
+    ]
+    if not drifts:
+        return "fa3's recorded times are not used: no row of this run has cuDNN to compare"
+    drift = statistics.mean(drifts)
+    comparison = f"cuDNN is {drift:.1%} from its record on average, and {max(drifts):.1%} at most"
+    if drift > CUDNN_TOLERANCE:
+        return f"fa3's recorded times are not used: {comparison}"
+    for row, record in matched:
+        row.times_us["fa3"] = float(record["fa3_us"])
+        row.recorded.append("fa3")
+    return f"fa3's times (*) are recorded, not measured in this run: {comparison}"

@@ -1,0 +1,123 @@
+"""The results, as tables and as JSON."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from bench.contenders import OURS
+from bench.real import LayerResult
+from bench.rows import Row, group_means, group_ratios
+
+
+@dataclass
+class Report:
+    device: str
+    device_name: str
+    versions: dict[str, str]
+    notes: list[str] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    not_supported: dict[str, list[str]] = field(default_factory=dict)
+    sustained: list[Row] = field(default_factory=list)
+    real_layers: list[LayerResult] = field(default_factory=list)
+    host_us: dict[str, float] = field(default_factory=dict)
+    first_call_seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def failed(self) -> bool:
+        """Whether onepass refused a row or got one wrong."""
+        refused = any(OURS in row.left_out for row in self.rows + self.sustained)
+        return refused or not all(layer.accurate for layer in self.real_layers)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            **asdict(self),
+            "rows": [self._row_json(row) for row in self.rows],
+            "sustained": [self._row_json(row) for row in self.sustained],
+            "group_means": group_means(self.rows),
+        }
+
+    def as_text(self) -> str:
+        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        lines = [f"{self.device_name}; {versions}"]
+        if self.rows:
+            lines += ["", *self._table("microseconds", self.rows), ""]
+        ratios = group_ratios(self.rows)
+        for group, mean in group_means(self.rows).items():
+            count, worst = len(ratios[group]), min(ratios[group])
+            lines.append(f"{group}: {mean:.3f}x the fastest peer ({count} rows, worst {worst:.3f})")
+        if self.sustained:
+            lines += ["", *self._table("sustained, microseconds", self.sustained)]
+        if self.real_layers:
+            lines += ["", *_real_table(self.real_layers)]
+        lines.append("")
+        if self.host_us:
+            times = ", ".join(f"{name} {time:.1f} us" for name, time in self.host_us.items())
+            lines.append(f"host time of one eager call: {times}")
+        if first := self.first_call_seconds:
+            new, cached = first["new_kernel"], 1e3 * first["disk_cache"]
+            lines.append(f"first call: {new:.2f} s for a new kernel, {cached:.1f} ms from the disk")
+        return "\n".join(lines + self.notes + self._absences())
+
+    def _share_of_floor(self, row: Row) -> float | None:
+        return row.share_of_floor if self.device == "cuda" else None
+
+    def _row_json(self, row: Row) -> dict[str, Any]:
+        return {
+            "name": row.workload.name,
+            "group": row.workload.group,
+            "times_us": row.times_us,
+            "recorded": row.recorded,
+            "left_out": row.left_out,
+            "fastest_peer": row.fastest_peer,
+            "ratio": row.ratio,
+            "share_of_h100_floor": self._share_of_floor(row),
+        }
+
+    def _table(self, title: str, rows: Sequence[Row]) -> list[str]:
+        names = list(dict.fromkeys([OURS, *(name for row in rows for name in row.times_us)]))
+        cells = [[title, *names, "ratio", "TFLOPS", "of H100 floor"]]
+        for row in rows:
+            ours = row.times_us.get(OURS)
+            times = [
+                _number(row.times_us.get(name), ".1f") + "*" * (name in row.recorded)
+                for name in names
+            ]
+            ratio = _number(row.ratio, ".3f") + "*" * (row.fastest_peer in row.recorded)
+            speed = _number(ours and row.workload.flops / ours / 1e6, ".3g")
+            share = _number(self._share_of_floor(row), ".0%")
+            cells.append([row.workload.name, *times, ratio, speed, share])
+        return _aligned(cells)
+
+    def _absences(self) -> list[str]:
+        by_reason: dict[str, list[str]] = {}
+        for row in self.rows + self.sustained:
+            for name, reason in row.left_out.items():
+                by_reason.setdefault(f"{name} left out ({reason})", []).append(row.workload.name)
+        for name, features in self.not_supported.items():
+            by_reason.setdefault(f"not supported yet ({', '.join(features)})", []).append(name)
+        return [f"{reason}: {', '.join(names)}" for reason, names in by_reason.items()]
+
+
+def _real_table(layers: Sequence[LayerResult]) -> list[str]:
+    slowdowns = [layer.real_us / layer.random_us for layer in layers]
+    cells = [["layer", "error", "allowed", "real us", "random us", "real/random"]]
+    for index, (layer, slowdown) in enumerate(zip(layers, slowdowns, strict=True)):
+        errors = [f"{layer.error:.3g}", f"{layer.allowed_error:.3g}"]
+        times = [f"{layer.real_us:.1f}", f"{layer.random_us:.1f}", f"{slowdown:.3f}"]
+        cells.append([str(index), *errors, *times])
+    summary = (
+        f"real input: {sum(layer.accurate for layer in layers)} of {len(layers)} layers accurate; "
+        f"{statistics.geometric_mean(slowdowns):.3f}x the time of random data "
+        f"(worst {max(slowdowns):.3f})"
+    )
+    return [*_aligned(cells), summary]
+
+
+def _number(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
+
+
+def _aligned(cells: Sequence[Sequence[str]]) -> list[str]:
+    first, *others = (max(map(len, column)) for column in zip(*cells, strict=True))
+    return ["  ".join([line[0].ljust(first), *map(str.rjust, line[1:], others)]) for line in cells]

@@ -1,0 +1,84 @@
+"""One row of the results: a workload, checked and then timed for every contender."""
+
+import statistics
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from bench.contenders import OURS, Contender
+from bench.inputs import input_sets
+from bench.reference import SampledCheck
+from bench.timing import Entry, race
+from bench.workloads import Workload
+
+
+@dataclass
+class Row:
+    workload: Workload
+    times_us: dict[str, float] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)  # Each absent contender's reason.
+    recorded: list[str] = field(default_factory=list)  # Whose times are not from this run.
+
+    @property
+    def fastest_peer(self) -> str | None:
+        peers = (name for name in self.times_us if name != OURS)
+        return min(peers, key=self.times_us.__getitem__, default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        """The fastest peer's time over ours."""
+        if self.fastest_peer is None or OURS not in self.times_us:
+            return None
+        return self.times_us[self.fastest_peer] / self.times_us[OURS]
+
+    @property
+    def share_of_floor(self) -> float | None:
+        return self.workload.floor_us / self.times_us[OURS] if OURS in self.times_us else None
+
+
+def measure(
+    workload: Workload,
+    contenders: Mapping[str, Contender],
+    device: str,
+    timer: Callable[[Mapping[str, Entry]], dict[str, float]] = race,
+) -> Row:
+    """A contender that refuses the workload, or gets it wrong, is left out with the reason."""
+    torch.cuda.empty_cache()  # The last row's graphs each kept a pool of memory.
+    sets = input_sets(workload, device)
+    check = SampledCheck(workload, sets[0])
+    row = Row(workload)
+    entries = {}
+    for name, contender in contenders.items():
+        with warnings.catch_warnings(record=True) as notes:
+            warnings.simplefilter("always")
+            try:
+                call = contender(workload)
+                if fault := check.fault(call(sets[0])):
+                    row.left_out[name] = fault
+                else:
+                    entries[name] = Entry(call, sets)
+            except Exception as error:  # Peers refuse with every kind of exception.
+                row.left_out[name] = _reason(error, notes)
+    row.times_us = timer(entries)
+    return row
+
+
+def _reason(error: Exception, notes: Sequence[warnings.WarningMessage]) -> str:
+    # SDPA gives its reasons as warnings, among headings and notes on the back ends we turned off.
+    texts = [str(note.message).partition(" (Triggered")[0] for note in notes]
+    reasons = [text for text in texts if "not used because" not in text and "disabled" not in text]
+    return " ".join([str(error).partition("\n")[0] or type(error).__name__, *reasons])
+
+
+def group_ratios(rows: Sequence[Row]) -> dict[str, list[float]]:
+    ratios: dict[str, list[float]] = {}
+    for row in rows:
+        if row.ratio is not None:
+            ratios.setdefault(row.workload.group, []).append(row.ratio)
+    return ratios
+
+
+def group_means(rows: Sequence[Row]) -> dict[str, float]:
+    return {group: statistics.geometric_mean(each) for group, each in group_ratios(rows).items()}

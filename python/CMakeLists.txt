@@ -1,0 +1,12 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS Development.SABIModule)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE
+                COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+# NOMINSIZE: these bindings are on the path of every call, so they are built for speed.
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
+                    bindings/attention.cpp bindings/framework.cpp bindings/module.cpp)
+target_link_libraries(_native PRIVATE onepass::onepass)
+install(TARGETS _native LIBRARY DESTINATION onepass COMPONENT python EXCLUDE_FROM_ALL)

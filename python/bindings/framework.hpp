@@ -1,0 +1,74 @@
+// Reading and allocating the arrays of a Python framework, through DLPack.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "onepass/problem.hpp"
+
+namespace onepass::python {
+
+namespace nb = nanobind;
+
+/// The table behind an array type's `__dlpack_c_exchange_api__`, as DLPack 1.3 lays it out. It
+/// describes an array several times faster than a capsule does.
+struct DLPackExchange {
+  std::uint32_t major_version;
+  std::uint32_t minor_version;
+  const void* previous_table;
+  const void* allocate;
+  const void* export_owned;
+  const void* import_owned;
+  int (*describe)(void* array, nb::dlpack::dltensor* description);  ///< May be null.
+  int (*current_stream)(std::int32_t device_type, std::int32_t device_id, void** stream);
+};
+
+/// All that differs between frameworks. `_native.pyi` says what each function must do.
+struct Framework {
+  std::string array_name;
+  nb::type_object array_type;
+  nb::callable export_array;
+  nb::callable empty_like;
+  nb::callable empty;
+  nb::callable current_stream;
+  const DLPackExchange* exchange = nullptr;
+};
+
+/// The table of `array_type`, or null if it has none that we can read.
+const DLPackExchange* exchange_of(nb::handle array_type);
+
+/// Raises Python's `TypeError`: `name` must be `expected`, but is `value`.
+[[noreturn]] void wrong_type(const char* name, const std::string& expected, nb::handle value);
+
+/// The arrays of one call. Their views are valid while it and the arrays live.
+class Arrays {
+ public:
+  explicit Arrays(const Framework& framework) : framework_(framework) {}
+
+  /// `name` is the argument's, for errors.
+  Tensor view(const char* name, nb::handle array);
+  std::optional<Tensor> view_unless_none(const char* name, nb::handle array);
+
+  /// A new contiguous array on the device of `like`, and of its type if `dtype` is null.
+  [[nodiscard]] nb::object empty(nb::handle like, std::span<const std::int64_t> shape,
+                                 const char* dtype = nullptr) const;
+
+  [[nodiscard]] nb::object empty_like(nb::handle like) const { return framework_.empty_like(like); }
+
+  /// The stream on which the framework is now queueing this device's work.
+  [[nodiscard]] void* current_stream(Device device) const;
+
+ private:
+  Tensor view_exported(const char* name, nb::handle array);
+
+  const Framework& framework_;
+  std::vector<nb::ndarray<nb::ro>> exported_;
+};
+
+}  // namespace onepass::python

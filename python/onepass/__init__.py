@@ -1,0 +1,15 @@
+"""Exact attention for NumPy and PyTorch, on NVIDIA GPUs and CPUs."""
+
+import os
+import sys
+
+from onepass import _native
+from onepass._attention import attention
+from onepass._native import DType, LayerKind, Verdict, backends, check, check_cases, warm
+
+__all__ = ["DType", "LayerKind", "Verdict", "attention", "backends", "check", "check_cases", "warm"]
+__version__ = _native.version()
+
+# NVIDIA's wheels put NVRTC where the system's loader does not look.
+for _folder in sys.path:
+    _native.add_library_folder(os.fsencode(_folder))

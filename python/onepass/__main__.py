@@ -1,0 +1,5 @@
+import sys
+
+from onepass._cli import main
+
+sys.exit(main())

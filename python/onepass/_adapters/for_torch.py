@@ -1,0 +1,82 @@
+"""PyTorch tensors. `attention` is on the path of every call, so each line of it counts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_tracing, _len_torch_dispatch_stack  # type: ignore[attr-defined]
+from torch.compiler import is_dynamo_compiling
+from torch.utils.dlpack import to_dlpack
+
+from onepass import _native
+
+
+def _export(name: str, tensor: Tensor) -> tuple[object, bool]:
+    try:
+        return to_dlpack(tensor), False
+    except (BufferError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise TypeError(f"{name} must be a dense tensor on a CPU or GPU: {reason}") from None
+
+
+def _empty(like: Tensor, shape: Sequence[int], dtype: str | None = None) -> Tensor:
+    return like.new_empty(shape, dtype=getattr(torch, dtype)) if dtype else like.new_empty(shape)
+
+
+def describe_torch(use_exchange: bool = True) -> _native.Framework:
+    return _native.Framework(
+        array_name="torch.Tensor",
+        array_type=Tensor,
+        export_array=_export,
+        empty_like=torch.empty_like,
+        empty=_empty,
+        # Looked up late, because builds without CUDA lack it.
+        current_stream=lambda device: torch._C._cuda_getCurrentRawStream(device),
+        use_exchange=use_exchange,
+    )
+
+
+FRAMEWORK = describe_torch()
+
+
+def _refuse_gradients(**tensors: object) -> None:
+    for name, tensor in tensors.items():
+        if getattr(tensor, "requires_grad", False):
+            raise NotImplementedError(
+                f"{name} requires grad, but onepass has no backward pass yet: "
+                f"call it under torch.no_grad(), or pass {name}.detach()"
+            )
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, align: str,
+    window: Sequence[int | None] | None, chunk: int | None, scale: float | None,
+    softcap: float | None, alibi_slopes: Tensor | None, sinks: Tensor | None,
+    cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, seqused_q: Tensor | None,
+    seqused_k: Tensor | None, out: Tensor | None, return_lse: bool,
+) -> Any:  # fmt: skip
+    if is_grad_enabled() and (
+        q.requires_grad
+        or getattr(k, "requires_grad", False)
+        or getattr(v, "requires_grad", False)
+        or not (alibi_slopes is None and sinks is None and out is None)
+    ):
+        _refuse_gradients(q=q, k=k, v=v, alibi_slopes=alibi_slopes, sinks=sinks, out=out)
+
+    # A tracer sees only operators, but an operator costs more than all the rest of a call.
+    if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing():
+        from onepass._adapters.torch_operator import traced_attention
+
+        return traced_attention(
+            q, k, v, causal, align, window, chunk, scale, softcap, alibi_slopes, sinks,
+            cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, out, return_lse,
+        )  # fmt: skip
+
+    result = _native.attention(
+        FRAMEWORK, q, k, v, causal, align, window, chunk, scale, softcap, alibi_slopes, sinks,
+        cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, out, return_lse,
+    )  # fmt: skip
+    if out is not None and not out.is_inference():
+        torch.autograd.graph.increment_version(out)  # Autograd may have saved the old values.
+    return result

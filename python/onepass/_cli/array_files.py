@@ -1,0 +1,71 @@
+"""Reading and writing .npy and .safetensors files."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def is_safetensors(path: Path) -> bool:
+    if path.suffix not in (".npy", ".safetensors"):
+        raise ValueError(f"{path} must be a .npy or .safetensors file")
+    return path.suffix == ".safetensors"
+
+
+def _read_npy(path: Path) -> Array:
+    with path.open("rb") as file:
+        array = np.lib.format.read_array(file, allow_pickle=False)
+    # The format has no name for bfloat16, so NumPy saves it as two untyped bytes.
+    if array.dtype == np.dtype("V2"):
+        return array.view(BFLOAT16)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def read_all(path: Path) -> dict[str, Array]:
+    """The file's arrays by name. That of a .npy file has the empty name."""
+    named = is_safetensors(path)
+    try:
+        return safetensors.numpy.load_file(path) if named else {"": _read_npy(path)}
+    except (AttributeError, EOFError, TypeError, ValueError, safetensors.SafetensorError) as error:
+        raise ValueError(f"cannot read {path}: {error}") from None
+
+
+def pick(arrays: Mapping[str, Array], name: str, path: Path) -> Array:
+    if name not in arrays:
+        held = ", ".join(filter(None, arrays)) or "no named tensor"
+        raise ValueError(f"{path} has no tensor '{name}': it holds {held}")
+    return arrays[name]
+
+
+def read(path: Path, name: str) -> Array:
+    """The file's only array, or else the one so named."""
+    arrays = read_all(path)
+    return next(iter(arrays.values())) if len(arrays) == 1 else pick(arrays, name, path)
+
+
+def write(files: Mapping[Path, tuple[str, Array]]) -> None:
+    """Writes a named array to each path. No path is touched until every file is complete."""
+    drafts = {path: path.with_name(f".{path.name}.{os.getpid()}") for path in files}
+    try:
+        for path, (name, array) in files.items():
+            with drafts[path].open("wb") as file:
+                if is_safetensors(path):
+                    file.write(safetensors.numpy.save({name: np.ascontiguousarray(array)}))
+                else:
+                    np.save(file, array.astype(np.float32) if array.dtype == BFLOAT16 else array)
+        for path, draft in drafts.items():
+            draft.replace(path)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror or error}") from None
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)

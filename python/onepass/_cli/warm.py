@@ -1,0 +1,58 @@
+"""Compile a model's CUDA kernels into the disk cache. It needs NVRTC but no GPU."""
+
+import argparse
+from pathlib import Path
+
+import onepass
+from onepass import DType, LayerKind
+from onepass._cli.devices import usable_devices
+from onepass._cli.model_config import CUDA_DTYPES, layer_kinds
+from onepass._native import WarmedKernel
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--arch", nargs="+", help="default: that of the GPUs present, or else sm_90a")
+    add("--config", type=Path, help="a Hugging Face config.json, or its folder")
+    add("--dtype", nargs="+", choices=CUDA_DTYPES, help="default: the config's, or else bfloat16")
+    add = parser.add_argument_group("without --config").add_argument
+    add("--head-dim", nargs="+", type=int, metavar="N", help="default: 64 128")
+    add("--value-dim", type=int, metavar="N", help="v's head size, if it differs")
+    add("--softcap", action="store_true")
+    add("--alibi", action="store_true")
+
+
+def chosen_layers(arguments: argparse.Namespace) -> list[LayerKind]:
+    if arguments.config is not None:
+        if arguments.head_dim or arguments.value_dim or arguments.softcap or arguments.alibi:
+            raise ValueError("--config replaces --head-dim, --value-dim, --softcap and --alibi")
+        return layer_kinds(arguments.config, arguments.dtype)
+    return [
+        LayerKind(DType[dtype], dim, arguments.value_dim or dim, arguments.softcap, arguments.alibi)
+        for dtype in arguments.dtype or ["bfloat16"]
+        for dim in arguments.head_dim or [64, 128]
+    ]
+
+
+def _present_architectures() -> list[str]:
+    gpus = (device for label, device in usable_devices().items() if label.startswith("cuda"))
+    return sorted({gpu.architecture for gpu in gpus})
+
+
+def _warm(architecture: str, layers: list[LayerKind]) -> None:
+    cached: list[bool] = []
+
+    def report(kernel: WarmedKernel) -> None:
+        cached.append(kernel.was_cached)
+        outcome = "cached" if kernel.was_cached else f"compiled in {kernel.seconds:.1f} s"
+        print(f"[{len(cached)}/{kernel.total}] {kernel.name}: {outcome}", flush=True)
+
+    onepass.warm(architecture, layers, report)
+    print(f"{architecture}: {cached.count(False)} compiled, {cached.count(True)} already cached")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    layers = chosen_layers(arguments)
+    for architecture in arguments.arch or _present_architectures() or ["sm_90a"]:
+        _warm(architecture, layers)
+    return 0
