@@ -1,0 +1,52 @@
+// Reading and writing single numbers of the float types, on the host.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "core/portable/range.hpp"
+#include "core/portable/views.hpp"
+#include "onepass/dtype.hpp"
+
+namespace onepass {
+
+/// Drops the low `count` bits, rounding to nearest and ties to even.
+constexpr std::uint32_t round_off(std::uint32_t bits, int count) {
+  return (bits + (1U << (count - 1)) - 1 + ((bits >> count) & 1)) >> count;
+}
+
+constexpr std::uint16_t narrow_bfloat16(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U;
+  return is_nan ? 0x7fc0U : round_off(bits, 16);
+}
+
+constexpr std::uint16_t narrow_float16(float value) {
+  constexpr std::uint32_t kExponentShift = (127U - 15U) << 23;
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t magnitude = bits & 0x7fffffffU;
+  const std::uint32_t normal = lesser(round_off(magnitude - kExponentShift, 13), 0x7c00U);
+  // Floats just above 0.5 are 2^-24 apart, as float16's subnormals are, so the sum rounds for us.
+  const std::uint32_t subnormal = std::bit_cast<std::uint32_t>(float_from_bits(magnitude) + 0.5F) -
+                                  std::bit_cast<std::uint32_t>(0.5F);
+  const std::uint32_t number =
+      magnitude < std::bit_cast<std::uint32_t>(0x1p-14F) ? subnormal : normal;
+  return ((bits >> 16) & 0x8000U) | (magnitude > 0x7f800000U ? 0x7e00U : number);
+}
+
+inline float read_float(const void* data, DType dtype, Offset index) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(data)[index];
+  const std::uint16_t bits = static_cast<const std::uint16_t*>(data)[index];
+  return dtype == DType::kBFloat16 ? widen_bfloat16(bits) : widen_float16(bits);
+}
+
+inline void write_float(void* data, DType dtype, Offset index, float value) {
+  if (dtype == DType::kFloat32) {
+    static_cast<float*>(data)[index] = value;
+  } else {
+    static_cast<std::uint16_t*>(data)[index] =
+        dtype == DType::kBFloat16 ? narrow_bfloat16(value) : narrow_float16(value);
+  }
+}
+
+}  // namespace onepass

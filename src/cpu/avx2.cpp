@@ -1,0 +1,15 @@
+// The kernel for x86 processors with AVX2.
+#define ONEPASS_ISA avx2
+#define ONEPASS_ISA_FEATURES "avx2,fma,f16c"
+#define ONEPASS_VECTOR_BITS 256
+
+#include "cpu/kernel/tile.hpp"
+
+namespace onepass::cpu {
+
+void forward_avx2(const Call& call, const Planner& planner, const WorkItem& item,
+                  Scratch& scratch) {
+  avx2::forward(call, planner, item, scratch);
+}
+
+}  // namespace onepass::cpu

@@ -1,0 +1,15 @@
+// The kernel for x86 processors with AVX-512.
+#define ONEPASS_ISA avx512
+#define ONEPASS_ISA_FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"
+#define ONEPASS_VECTOR_BITS 512
+
+#include "cpu/kernel/tile.hpp"
+
+namespace onepass::cpu {
+
+void forward_avx512(const Call& call, const Planner& planner, const WorkItem& item,
+                    Scratch& scratch) {
+  avx512::forward(call, planner, item, scratch);
+}
+
+}  // namespace onepass::cpu

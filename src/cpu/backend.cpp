@@ -1,0 +1,129 @@
+// Picks the kernel for this processor, and shares a call's work items among threads.
+#include "cpu/backend.hpp"
+
+#include <omp.h>
+
+#include <atomic>
+#include <cstring>
+#include <memory>
+#include <new>
+#include <string>
+
+#include "core/portable/planner.hpp"
+#include "cpu/kernel.hpp"
+
+namespace onepass::cpu {
+namespace {
+
+Offset count_items(const Planner& planner) {
+  Offset items = 0;
+  for (int run = 0; run < planner.runs(); ++run) items += planner.items_in(run);
+  return items;
+}
+
+/// Only the slabs in a tile depend on `threads`, and they change no result.
+Planner plan(const Call& call, int threads) {
+  // Enough for each thread that the last ones to finish leave few others idle.
+  const Offset enough_items = Offset{4} * threads;
+  int heads = lesser(call.batch.group(), kSlabRows);
+  while (call.batch.group() % heads != 0) --heads;
+  Planner planner{.batch = call.batch,
+                  .visibility = call.visibility,
+                  .tile = {.heads = heads, .slab_tokens = kSlabRows / heads, .slabs = kMaxSlabs},
+                  .section_items = static_cast<int>(lesser(enough_items, kMaxQueryRows))};
+  while (planner.tile.slabs > 1 && count_items(planner) < enough_items) planner.tile.slabs /= 2;
+  return planner;
+}
+
+/// Each calling thread keeps its team's scratch, since fresh pages cost more than a short call.
+Scratch* scratch_for(int threads) {
+  thread_local std::unique_ptr<Scratch[]> scratch;
+  thread_local int capacity = 0;
+  if (capacity < threads) {
+    scratch = std::make_unique_for_overwrite<Scratch[]>(threads);
+    capacity = threads;
+  }
+  return scratch.get();
+}
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const char* instruction_set, Kernel* kernel)
+      : instruction_set_(instruction_set), kernel_(kernel) {}
+
+  [[nodiscard]] BackendInfo info() const override {
+    return {.name = "cpu",
+            .devices = {{.name = "CPU", .architecture = instruction_set_}},
+            .dtypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16},
+            .details = {{"threads", std::to_string(omp_get_max_threads())}}};
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes(const Call& /*call*/) const override { return 0; }
+
+  void forward(const Call& call, const Execution& execution) const override {
+    // OpenMP ends the process if it cannot start a thread, so a wild request is cut down.
+    constexpr int kMaxThreads = 1024;
+    const int allowed =
+        lesser(execution.threads > 0 ? execution.threads : omp_get_max_threads(), kMaxThreads);
+    const Planner planner = plan(call, allowed);
+    const Offset items = count_items(planner);
+    Scratch* scratch = scratch_for(allowed);
+    std::atomic<Offset> next_item = 0;
+
+    // The team keeps its size even if there are fewer items: resizing it restarts threads.
+#pragma omp parallel num_threads(allowed) if (items > 1)
+    {
+      int run = 0;
+      Offset run_start = 0;
+      for (Offset index = next_item++; index < items; index = next_item++) {
+        while (index >= run_start + planner.items_in(run)) run_start += planner.items_in(run++);
+        kernel_(call, planner, planner.item(run, static_cast<int>(index - run_start)),
+                scratch[omp_get_thread_num()]);
+      }
+    }
+  }
+
+  [[nodiscard]] std::shared_ptr<std::byte> allocate(int /*device*/,
+                                                    std::size_t bytes) const override {
+    static constexpr std::align_val_t kAlignment{256};
+    return {static_cast<std::byte*>(::operator new(bytes, kAlignment)),
+            [](std::byte* memory) { ::operator delete(memory, kAlignment); }};
+  }
+
+  void copy(int /*device*/, void* to, const void* from, std::size_t bytes) const override {
+    std::memcpy(to, from, bytes);
+  }
+
+ private:
+  const char* instruction_set_;
+  Kernel* kernel_;
+};
+
+std::vector<const Backend*> detect_backends() {
+  std::vector<const Backend*> supported;
+#ifdef __x86_64__
+  static const CpuBackend avx512("avx512", forward_avx512);
+  static const CpuBackend avx2("avx2", forward_avx2);
+  __builtin_cpu_init();
+  // Every processor with these two has F16C, which not every compiler can ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      supported.push_back(&avx512);
+    }
+    supported.push_back(&avx2);
+  }
+#endif
+  static const CpuBackend baseline("baseline", forward_baseline);
+  supported.push_back(&baseline);
+  return supported;
+}
+
+}  // namespace
+
+const std::vector<const Backend*>& supported_backends() {
+  static const std::vector<const Backend*> supported = detect_backends();
+  return supported;
+}
+
+}  // namespace onepass::cpu

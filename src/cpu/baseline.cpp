@@ -1,0 +1,14 @@
+// The kernel for any processor: the instructions that the compiler targets by default.
+#define ONEPASS_ISA baseline
+#define ONEPASS_VECTOR_BITS 128
+
+#include "cpu/kernel/tile.hpp"
+
+namespace onepass::cpu {
+
+void forward_baseline(const Call& call, const Planner& planner, const WorkItem& item,
+                      Scratch& scratch) {
+  baseline::forward(call, planner, item, scratch);
+}
+
+}  // namespace onepass::cpu

@@ -1,0 +1,128 @@
+// One register of floats, and the functions of it that a softmax needs.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstring>
+#include <numbers>
+#include <utility>
+
+#include "cpu/kernel/isa.hpp"
+
+ONEPASS_BEGIN_ISA
+namespace onepass::cpu::ONEPASS_ISA {
+
+constexpr int kLanes = ONEPASS_VECTOR_BITS / 32;
+
+using Floats [[gnu::vector_size(4 * kLanes)]] = float;
+using Ints [[gnu::vector_size(4 * kLanes)]] = int;
+using Bits [[gnu::vector_size(4 * kLanes)]] = unsigned;
+using EveryLane = std::make_index_sequence<kLanes>;
+
+template <typename Vector = Floats>
+inline Vector load(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+inline void store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
+
+inline Floats broadcast(float value) { return value - Floats{}; }
+
+/// Ignores a NaN in `candidate`.
+inline Floats raise_to(Floats peak, Floats candidate) {
+  return candidate > peak ? candidate : peak;
+}
+
+/// Each lane gets the greatest of the lanes that are a multiple of `period`, a power of two, away.
+template <std::size_t Distance = kLanes / 2, std::size_t... Lane>
+inline Floats peak_across(Floats vector, int period, std::index_sequence<Lane...> lanes) {
+  if constexpr (Distance > 0) {
+    if (static_cast<int>(Distance) >= period) {
+      const Floats partner = __builtin_shufflevector(vector, vector, (Lane ^ Distance)...);
+      return peak_across<Distance / 2>(raise_to(vector, partner), period, lanes);
+    }
+  }
+  return vector;
+}
+
+/// Every second lane of `a` and then of `b`, from lane `First`.
+template <std::size_t First, std::size_t... Lane>
+inline Floats alternate(Floats a, Floats b, std::index_sequence<Lane...> /*lanes*/) {
+  return __builtin_shufflevector(a, b, (2 * Lane + First)...);
+}
+
+/// Given `kLanes` vectors, lane `i` of the result is the sum of the lanes of vector `i`.
+template <int Count = kLanes>
+[[gnu::always_inline]] inline Floats sum_each(const Floats* vectors) {
+  if constexpr (Count == 1) {
+    return vectors[0];
+  } else {
+    const Floats a = sum_each<Count / 2>(vectors);
+    const Floats b = sum_each<Count / 2>(vectors + Count / 2);
+    return alternate<0>(a, b, EveryLane{}) + alternate<1>(a, b, EveryLane{});
+  }
+}
+
+using Square = std::array<Floats, kLanes>;
+
+[[gnu::always_inline]] inline Square evens_then_odds(const Square& square) {
+  Square result;
+  for (std::size_t i = 0; i < kLanes / 2; ++i) {
+    result[i] = alternate<0>(square[2 * i], square[2 * i + 1], EveryLane{});
+    result[i + kLanes / 2] = alternate<1>(square[2 * i], square[2 * i + 1], EveryLane{});
+  }
+  return result;
+}
+
+/// The Taylor series of 2^x. For |x| <= 1/2, the first term left out is below 2^-27.
+constexpr std::array<float, 8> exp2_series() {
+  std::array<float, 8> series{};
+  double term = 1;
+  for (std::size_t power = 0; power < series.size(); ++power) {
+    series[power] = static_cast<float>(term);
+    term *= std::numbers::ln2 / static_cast<double>(power + 1);
+  }
+  return series;
+}
+
+/// 2^x = power * (1 + excess).
+struct Exp2Parts {
+  Floats power;
+  Floats excess;
+};
+
+/// Requires x <= 0, or NaN. Below the normal floats, `power` is 0.
+[[gnu::always_inline]] inline Exp2Parts exp2_parts(Floats x) {
+  constexpr std::array kSeries = exp2_series();
+  // The sum with this is rounded to an integer, and its low bits are the biased exponent.
+  constexpr float kRounder = 0x1.8p23F + 127;
+  x = raise_to(x, broadcast(-127));
+  const Floats rounded = x + kRounder;
+  const Floats fraction = x - (rounded - kRounder);
+  Floats sum = broadcast(kSeries.back());
+#pragma GCC unroll 8
+  for (std::size_t power = kSeries.size() - 2; power > 0; --power) {
+    sum = sum * fraction + kSeries[power];
+  }
+  return {.power = __builtin_bit_cast(Floats, __builtin_bit_cast(Bits, rounded) << 23),
+          .excess = sum * fraction};
+}
+
+/// Requires x <= 0, or NaN.
+inline Floats exp(Floats x) {
+  const auto [power, excess] = exp2_parts(x * std::numbers::log2e_v<float>);
+  return power * excess + power;
+}
+
+inline Floats tanh(Floats x) {
+  const Floats magnitude = x < 0 ? -x : x;
+  const auto [power, excess] = exp2_parts(magnitude * (-2 * std::numbers::log2e_v<float>));
+  // exp(-2|x|) - 1, in the order that keeps its accuracy near 0.
+  const Floats drop = power * excess + (power - 1);
+  return (x < 0 ? drop : -drop) / (drop + 2);
+}
+
+}  // namespace onepass::cpu::ONEPASS_ISA
+ONEPASS_END_ISA
