@@ -1,0 +1,230 @@
+// The runtime's logic, against the mock driver and the real NVRTC.
+#include "cuda/gpu.hpp"
+
+#include <fstream>
+#include <future>
+#include <latch>
+#include <set>
+
+#include "cuda/backend.hpp"
+#include "cuda/disk_cache.hpp"
+#include "mock_driver.hpp"
+#include "support.hpp"
+
+namespace onepass::cuda {
+namespace {
+
+/// A `Gpu` lives as long as the process, so each test takes ones that no other has used.
+Gpu& unused_gpu() {
+  static int last = mock::kAmpereGpu;
+  return Gpu::at(++last);
+}
+
+KernelSource small_kernel() { return kernel_that_writes(1); }
+
+CUfunction load_on(Gpu& gpu, std::uint64_t key, const auto& make_source) {
+  const Gpu::Scope scope(gpu);
+  return gpu.kernel(key, make_source);
+}
+
+class MockGpu : public WithEmptyCache {
+ protected:
+  void TearDown() override {
+    mock::settings() = {};
+    WithEmptyCache::TearDown();
+  }
+};
+
+TEST_F(MockGpu, OtherArchitecturesAreRefusedByName) {
+  EXPECT_THAT([] { Gpu::at(mock::kAmpereGpu); },
+              throws(ErrorCode::kUnsupported, "cuda:0 (Mock GPU) is sm_80"));
+  const BackendInfo info = backend().info();
+  EXPECT_EQ(info.unavailable, "");
+  EXPECT_NE(info.devices.at(mock::kAmpereGpu).unavailable, "");
+  EXPECT_EQ(info.devices.at(1).architecture, "sm_90a");
+}
+
+TEST_F(MockGpu, AnIndexWithNoGpuIsRefused) {
+  for (const int index : {-1, mock::kGpus}) {
+    EXPECT_THAT([&] { Gpu::at(index); }, throws(ErrorCode::kInvalidArgument, "device index"));
+  }
+}
+
+TEST_F(MockGpu, Float32IsRefusedByName) {
+  const Call call{.dtype = DType::kFloat32};
+  EXPECT_THAT([&] { backend().forward(call, {}); }, throws(ErrorCode::kUnsupported, "float32"));
+}
+
+TEST_F(MockGpu, AScopeRestoresTheCallersContext) {
+  const Gpu& first = unused_gpu();
+  const Gpu::Scope outer(first);
+  const std::vector<CUcontext> callers = mock::context_stack();
+  {
+    const Gpu::Scope same(first);
+    EXPECT_EQ(mock::context_stack(), callers);
+    const Gpu::Scope other(unused_gpu());
+    EXPECT_NE(mock::context_stack().back(), callers.back());
+  }
+  EXPECT_EQ(mock::context_stack(), callers);
+}
+
+TEST_F(MockGpu, AKernelMayUseAllSharedMemory) {
+  EXPECT_EQ(load_on(unused_gpu(), 0, small_kernel)->max_dynamic_shared_bytes,
+            mock::kSharedBytes - mock::kStaticSharedBytes);
+}
+
+TEST_F(MockGpu, ThreadsThatWantOneKernelLoadItOnce) {
+  Gpu& gpu = unused_gpu();
+  const int before = mock::modules_loaded();
+  std::vector<std::future<CUfunction>> threads(8);
+  for (auto& thread : threads) {
+    thread = std::async(std::launch::async, [&] { return load_on(gpu, 0, small_kernel); });
+  }
+  std::set<CUfunction> functions;
+  for (auto& thread : threads) functions.insert(thread.get());
+  EXPECT_EQ(functions.size(), 1U);
+  EXPECT_EQ(mock::modules_loaded(), before + 1);
+}
+
+TEST_F(MockGpu, DifferentKernelsDoNotWaitForEachOther) {
+  Gpu& gpu = unused_gpu();
+  std::latch both_started(2);
+  const auto load = [&](int key) {
+    return load_on(gpu, static_cast<std::uint64_t>(key), [&] {
+      both_started.arrive_and_wait();
+      return kernel_that_writes(key);
+    });
+  };
+  auto other = std::async(std::launch::async, load, 1);
+  CUfunction own = load(2);
+  EXPECT_NE(own, other.get());
+}
+
+TEST_F(MockGpu, AFailureIsNotRemembered) {
+  Gpu& gpu = unused_gpu();
+  const auto broken = [] { return KernelSource{.architecture = kHopper, .text = "not C++"}; };
+  EXPECT_THAT([&] { load_on(gpu, 0, broken); }, throws(ErrorCode::kInternal, "could not compile"));
+  EXPECT_NE(load_on(gpu, 0, small_kernel), nullptr);
+}
+
+TEST_F(MockGpu, ACachedKernelIsNotCompiled) {
+  const auto uncompilable = [] { return KernelSource{.architecture = kHopper, .text = "not C++"}; };
+  ASSERT_FALSE(DiskCache(folder).store(uncompilable(), compile(small_kernel())));
+  EXPECT_NE(load_on(unused_gpu(), 0, uncompilable), nullptr);
+}
+
+TEST_F(MockGpu, AnEntryThatTheDriverRejectsIsCompiledAgain) {
+  const DiskCache cache(folder);
+  ASSERT_FALSE(cache.store(small_kernel(), {.cubin = "not a cubin", .compiler_major = 12}));
+  EXPECT_NE(load_on(unused_gpu(), 0, small_kernel), nullptr);
+  EXPECT_EQ(cache.find(small_kernel()).value_or(CompiledKernel{}).cubin,
+            compile(small_kernel()).cubin);
+}
+
+TEST_F(MockGpu, AnEntryFromACompilerNewerThanTheDriverIsIgnored) {
+  const DiskCache cache(folder);
+  ASSERT_FALSE(cache.store(small_kernel(), {.cubin = "cubin", .compiler_major = 13}));
+  EXPECT_TRUE(cache.find(small_kernel()));
+  mock::settings().version = 12080;
+  EXPECT_FALSE(cache.find(small_kernel()));
+}
+
+TEST_F(MockGpu, ACacheThatCannotBeWrittenFailsNoCall) {
+  std::ofstream(folder) << "a file in the folder's place";
+  EXPECT_NE(load_on(unused_gpu(), 0, small_kernel), nullptr);
+}
+
+TEST_F(MockGpu, CountersFollowAStreamsIdentityAndNotItsHandle) {
+  Gpu& gpu = unused_gpu();
+  const Gpu::Scope scope(gpu);
+  CUstream_st stream{.id = 1};
+  const unsigned* const first = gpu.ticket_counter(&stream);
+  EXPECT_EQ(gpu.ticket_counter(&stream), first);
+  stream.id = 2;
+  EXPECT_NE(gpu.ticket_counter(&stream), first);
+}
+
+TEST_F(MockGpu, TheFirstCallsWorkInsideACaptureAndShareNoCounter) {
+  constexpr std::size_t kLaunches = 3000;  // More than one allocation's counters.
+  CUgraph_st graph;
+  CUstream_st captured{.id = 1, .capturing = &graph};
+  CUstream_st eager{.id = 2};
+  mock::settings().global_capture = true;
+
+  Gpu& gpu = unused_gpu();
+  const Gpu::Scope scope(gpu);
+  EXPECT_NE(gpu.kernel(0, small_kernel), nullptr);
+  std::set<const unsigned*> counters{gpu.ticket_counter(&eager)};
+  for (std::size_t launch = 0; launch < kLaunches; ++launch) {
+    counters.insert(gpu.ticket_counter(&captured));
+  }
+  EXPECT_EQ(counters.size(), kLaunches + 1);
+  EXPECT_THAT(counters, testing::Each(testing::Pointee(0U)));
+  EXPECT_EQ(mock::capture_mode(), CU_STREAM_CAPTURE_MODE_GLOBAL);
+  graph.destroy();
+}
+
+TEST_F(MockGpu, AGraphGivesItsCounterBack) {
+  Gpu& gpu = unused_gpu();
+  const Gpu::Scope scope(gpu);
+  CUgraph_st graph;
+  CUstream_st stream{.id = 1, .capturing = &graph};
+  const unsigned* const first = gpu.ticket_counter(&stream);
+  graph.destroy();
+  EXPECT_EQ(gpu.ticket_counter(&stream), first);
+  graph.destroy();
+}
+
+TEST_F(MockGpu, KernelsStartEarlyExceptInTheGraphsOfOldDrivers) {
+  const auto starts_early = [](int version, CUgraph graph) {
+    mock::settings().version = version;
+    CUstream_st stream{.capturing = graph};
+    unused_gpu().launch(nullptr, {.blocks = 1, .threads = 1, .stream = &stream}, nullptr);
+    return mock::settings().last_launch_started_early;
+  };
+  CUgraph_st graph;
+  EXPECT_TRUE(starts_early(12020, nullptr));
+  EXPECT_FALSE(starts_early(12020, &graph));
+  EXPECT_TRUE(starts_early(12030, &graph));
+}
+
+TEST_F(MockGpu, AFailedLaunchIsAnError) {
+  EXPECT_THAT([] { unused_gpu().launch(nullptr, {.blocks = 0}, nullptr); },
+              throws(ErrorCode::kInternal, "launching a kernel: error 1 (MOCK_ERROR)"));
+}
+
+TEST(MockDriverDeathTest, AnOldDriverSaysWhatToInstall) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto open_old = [] {
+    mock::settings().version = 11080;
+    driver();
+  };
+  EXPECT_EXIT(print_error_and_exit(open_old), exits_with(ErrorCode::kUnavailable),
+              "older than CUDA 12.*525 or later");
+}
+
+TEST(MockDriverDeathTest, ADriverThatDoesNotStartSaysWhy) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto open_without_gpu = [] {
+    mock::settings().init_result = CUDA_ERROR_NO_DEVICE;
+    driver();
+  };
+  EXPECT_EXIT(print_error_and_exit(open_without_gpu), exits_with(ErrorCode::kUnavailable),
+              "did not start: error 100");
+}
+
+TEST(MockDriverDeathTest, ACuda12DriverGetsNvrtc12OrSaysToInstallIt) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto find_compiler = [] {
+    unsetenv("ONEPASS_NVRTC");
+    mock::settings().version = 12040;
+    add_library_folder(ONEPASS_NVRTC_FOLDER);
+    const int major = nvrtc().version.major;
+    fail(ErrorCode::kUnavailable, "found NVRTC ", major);
+  };
+  EXPECT_EXIT(print_error_and_exit(find_compiler), exits_with(ErrorCode::kUnavailable),
+              "found NVRTC 12|pip install 'onepass\\[cu12\\]'");
+}
+
+}  // namespace
+}  // namespace onepass::cuda

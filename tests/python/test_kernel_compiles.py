@@ -1,0 +1,129 @@
+"""The CUDA kernels compile well, which needs NVRTC but no GPU."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+# A process opens only one NVRTC, so each compilation runs in a new one.
+WARM = """
+import json, sys
+import onepass
+
+layers = [
+    onepass.LayerKind(getattr(onepass.DType, dtype), head_dim, value_dim, **options)
+    for dtype, head_dim, value_dim, options in json.loads(sys.argv[1])
+]
+kernels = []
+onepass.warm("sm_90a", layers, lambda k: kernels.append((k.name, k.was_cached, k.compiler_log)))
+print(json.dumps(kernels))
+"""
+
+WHEELS = {
+    12: ("nvidia-cuda-nvrtc-cu12", "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"),
+    13: ("nvidia-cuda-nvrtc", "nvidia/cu13/lib/libnvrtc.so.13"),
+}
+
+# ptxas only remarks on these, and the kernel then runs right but far slower.
+SLOW_CODE_NOTE = re.compile(r"Performance Loss|serialized|setmaxnreg.*ignored|C75\d\d", re.I)
+LOCAL_MEMORY = re.compile(r"(\d+) bytes (?:stack frame|spill stores|spill loads)")
+
+
+def layer(dtype, head_dim, value_dim=None, **options):
+    return dtype, head_dim, value_dim or head_dim, options
+
+
+SMALL = layer("bfloat16", 32)
+FOR_EVERY_NVRTC = [
+    layer("bfloat16", 128),
+    layer("float16", 64, alibi=True),
+    layer("bfloat16", 256, softcap=True),
+    layer("bfloat16", 192, 128),
+]
+SPREAD = [
+    *FOR_EVERY_NVRTC,
+    *(layer("bfloat16", size) for size in (1, 40, 64, 80, 96, 160, 192, 224, 256)),
+    *(layer("float16", size) for size in (59, 72, 100, 128, 256)),
+    layer("bfloat16", 64, 256),
+    layer("float16", 256, 8),
+    layer("bfloat16", 64, softcap=True),
+    layer("bfloat16", 128, softcap=True),
+    layer("bfloat16", 128, alibi=True),
+    layer("float16", 96, softcap=True, alibi=True),
+    layer("float16", 256, softcap=True, alibi=True),
+]
+
+
+def name_of(layer):
+    dtype, head_dim, value_dim, options = layer
+    return "-".join([dtype, str(head_dim), str(value_dim), *options])
+
+
+def nvrtc_of_wheel(major):
+    wheel, library = WHEELS[major]
+    for folder in sys.path:
+        if Path(folder, library).exists():
+            return Path(folder, library)
+    return pytest.skip(f"{wheel} is not installed")
+
+
+def warm(layers, cache, nvrtc):
+    result = subprocess.run(
+        [sys.executable, "-c", WARM, json.dumps(layers)],
+        env={**os.environ, "ONEPASS_CACHE_DIR": str(cache), "ONEPASS_NVRTC": str(nvrtc)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def faults_in(log):
+    assert LOCAL_MEMORY.search(log), f"ptxas gave no report:\n{log}"
+    return [
+        line.strip()
+        for line in log.splitlines()
+        if SLOW_CODE_NOTE.search(line) or any(map(int, LOCAL_MEMORY.findall(line)))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("major", "layer"),
+    [
+        pytest.param(major, layer, id=f"nvrtc{major}-{name_of(layer)}")
+        for major, layers in ((13, SPREAD), (12, FOR_EVERY_NVRTC))
+        for layer in layers
+    ],
+)
+def test_kernels_stay_in_registers_and_keep_wgmma_asynchronous(major, layer, tmp_path):
+    kernels = warm([layer], tmp_path, nvrtc_of_wheel(major))
+    assert kernels
+    assert {name: faults for name, _, log in kernels if (faults := faults_in(log))} == {}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "16 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads",
+        "0 bytes stack frame, 40 bytes spill stores, 40 bytes spill loads",
+        "ptxas info : (C7510) Potential Performance Loss: wgmma.mma_async instructions are "
+        "serialized due to insufficient register resources for the wgmma pipeline",
+        "ptxas info : (C7508) Potential Performance Loss: 'setmaxnreg' ignored; unable to "
+        "determine register count at entry.",
+    ],
+)
+def test_slow_code_is_noticed(line):
+    clean = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
+    assert faults_in(f"{clean}\n{line}") == [line]
+
+
+def test_nvrtc_is_found_unaided_and_a_cached_kernel_does_not_need_it(tmp_path):
+    nvrtc_of_wheel(12)  # Suits every driver, so the search must succeed.
+    cold = warm([SMALL], tmp_path, nvrtc="")
+    again = warm([SMALL], tmp_path, nvrtc=tmp_path / "missing.so")
+    assert {was_cached for _, was_cached, _ in cold} == {False}
+    assert [was_cached for _, was_cached, _ in again] == [True] * len(cold)
