@@ -50,7 +50,6 @@ void forward(Gpu& gpu, const Call& call, const Execution& execution) {
       .planner = planner,
       .scores = score_params(call.scores, config),
       .most_items = items,
-      .tile_heads_inverse = ceil_div(1 << 16, planner.tile.heads),
       .ticket_counter = items > launch.blocks ? gpu.ticket_counter(stream) : nullptr};
 
   tensors.copy_inputs(gpu, stream);

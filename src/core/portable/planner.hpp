@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/portable/batch.hpp"
+#include "core/portable/divisor.hpp"
 #include "core/portable/range.hpp"
 #include "core/portable/visibility.hpp"
 
@@ -18,9 +19,9 @@ struct WorkItem {
 
 /// A tile is a stack of slabs, each worked on by one group of threads.
 struct TileShape {
-  int heads = 1;  ///< Query heads, of one KV head, that share the tile. It divides the group.
-  int slab_tokens = 0;
-  int slabs = 1;
+  Divisor heads = 1;  ///< Query heads, of one KV head, that share the tile. It divides the group.
+  Divisor slab_tokens = 0;
+  Divisor slabs = 1;
 };
 
 /// Items form a grid of tiles by columns, where a column is one sequence's `TileShape::heads`
@@ -39,7 +40,7 @@ struct Planner {
   [[nodiscard]] constexpr int runs() const { return batch.queries.starts ? batch.segments() : 1; }
 
   [[nodiscard]] constexpr int items_in(int run) const {
-    return ceil_div(slabs_in(run), tile.slabs) * columns();
+    return tile.slabs.pieces(slabs_in(run)) * columns();
   }
 
   /// A bound on the items of all runs that reads no length. It is exact for a dense batch.
@@ -52,13 +53,15 @@ struct Planner {
   /// Requires `0 <= index < items_in(run)`.
   [[nodiscard]] constexpr WorkItem item(int run, int index) const {
     const int slabs = slabs_in(run);
-    const int tiles = ceil_div(slabs, tile.slabs);
+    const int tiles = tile.slabs.pieces(slabs);
     const Cell cell = locate(index, tiles);
 
     WorkItem item;
-    item.sequence = batch[run + cell.column / columns_per_sequence()];
-    item.first_head = cell.column % columns_per_sequence() * tile.heads;
-    item.kv_head = item.first_head / batch.group();
+    const unsigned heads_before = cell.column * tile.heads;
+    const unsigned heads = batch.heads;
+    item.sequence = batch[run + static_cast<int>(heads_before / heads)];
+    item.first_head = static_cast<int>(heads_before % heads);
+    item.kv_head = static_cast<int>(heads_before % heads / (heads / batch.kv_heads));
     // Tiles are counted back from the last slab, so the one that is not full is the cheapest.
     const int end_slab = slabs - (tiles - 1 - cell.tile) * tile.slabs;
     item.queries = {.begin = greater(end_slab - tile.slabs, 0) * tile.slab_tokens,
@@ -81,24 +84,27 @@ struct Planner {
 
   [[nodiscard]] constexpr int slabs_in(int run) const {
     const int rows = batch.queries.starts ? batch.query_span(run).capacity : batch.queries.tokens;
-    return ceil_div(rows, tile.slab_tokens);
+    return tile.slab_tokens.pieces(rows);
   }
 
-  [[nodiscard]] constexpr int columns_per_sequence() const { return batch.heads / tile.heads; }
+  [[nodiscard]] constexpr int columns_per_sequence() const {
+    return tile.heads.quotient(batch.heads);
+  }
 
   [[nodiscard]] constexpr int columns() const {
     return batch.queries.starts ? columns_per_sequence() : columns_per_sequence() * batch.size;
   }
 
   /// Counts from the last item, so that the last section, which balances the tail, is a full one.
-  [[nodiscard]] constexpr Cell locate(int index, int tiles) const {
-    const int width = lesser(ceil_div(section_items, tiles), columns());
-    const int from_end = tiles * columns() - 1 - index;
-    const int columns_after = from_end / (width * tiles) * width;
-    const int place = from_end - columns_after * tiles;
-    const int section_width = lesser(width, columns() - columns_after);
-    return {.tile = place / section_width,
-            .column = columns() - 1 - columns_after - place % section_width};
+  [[nodiscard]] constexpr Cell locate(int index, unsigned tiles) const {
+    const unsigned all = columns();
+    const unsigned width = lesser(ceil_div<unsigned>(section_items, tiles), all);
+    const unsigned from_end = tiles * all - 1 - index;
+    const unsigned columns_after = from_end / (width * tiles) * width;
+    const unsigned place = from_end - columns_after * tiles;
+    const unsigned section_width = lesser(width, all - columns_after);
+    return {.tile = static_cast<int>(place / section_width),
+            .column = static_cast<int>(all - 1 - columns_after - place % section_width)};
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/portable/batch.hpp"
+#include "core/portable/divisor.hpp"
 #include "core/portable/range.hpp"
 
 namespace onepass {
@@ -16,7 +17,7 @@ struct Visibility {
 
   int left = kUnbounded;   ///< Keys seen before the query's position.
   int right = kUnbounded;  ///< Keys seen after it.
-  int chunk = 0;
+  Divisor chunk = 0;
   bool top_left = false;
 
   /// The key that `query` is level with. It is negative for queries that precede every key.
@@ -29,7 +30,7 @@ struct Visibility {
     const int level = position(sequence, query);
     Range keys{.begin = level - left, .end = level + right + 1};
     if (chunk > 0) {
-      const int start = level < 0 ? -chunk : level - level % chunk;
+      const int start = level < 0 ? -chunk : level - chunk.remainder(level);
       keys = {.begin = greater(keys.begin, start), .end = lesser(keys.end, start + chunk)};
     }
     return {.begin = clamped(keys.begin, 0, sequence.keys.length),

@@ -29,8 +29,7 @@ struct ForwardParams {
   HeadsView lse;
   Planner planner;
   ScoreParams scores;
-  int most_items = 0;          ///< `planner.most_items()`.
-  int tile_heads_inverse = 0;  ///< 2^16 / `planner.tile.heads`, rounded up.
+  int most_items = 0;  ///< `planner.most_items()`.
   /// Zero before and after the kernel. Null if no block can get a second item.
   unsigned* ticket_counter = nullptr;
 };

@@ -9,15 +9,18 @@ namespace onepass::cuda {
 /// Writes LSE, and returns what the summed output must be multiplied by.
 inline PerRow<float> close_softmax(const Softmax& softmax, const ForwardParams& params,
                                    const WorkItem& item, const Slab& slab) {
+  // A quad's even lanes work on its upper row, and its odd lanes on its lower one.
+  const int half = lane_index() % 2;
   const Span& span = item.sequence.queries;
-  return per_row([&](int half) {
-    const Row row = row_of(params, item, slab, half);
-    const float total = softmax.total(half);
-    const bool blind = total == 0 || row.query >= span.length;
-    float factor = blind ? 0 : reciprocal(total);
-    if (!params.scores.sinks && params.lse.data == nullptr) return factor;
+  const Row row = row_of(params, item, slab, half);
+  const PerRow<float>& sums = softmax.partial_sums();
+  const float pair_total = sums.pick(half) + from_lane_xor(sums.pick(1 - half), 1);
+  const float total = pair_total + from_lane_xor(pair_total, 2);
+  const bool blind = total == 0 || row.query >= span.length;
+  float factor = blind ? 0 : reciprocal(total);
 
-    float lse = softmax.reference(half) * params.scores.to_nats + binary_log(total) * kLn2;
+  if (params.scores.sinks || params.lse.data != nullptr) {
+    float lse = softmax.references().pick(half) * params.scores.to_nats + binary_log(total) * kLn2;
     if (blind) lse = -kInfinity;
     const float sink = params.scores.sinks ? params.scores.sinks.at(0, row.head) : -kInfinity;
     if (sink != -kInfinity) {
@@ -25,11 +28,12 @@ inline PerRow<float> close_softmax(const Softmax& softmax, const ForwardParams& 
       factor *= (lse < sink ? smaller_share : 1) * reciprocal(1 + smaller_share);
       lse = maximum(lse, sink) + binary_log(1 + smaller_share) * kLn2;
     }
-    if (params.lse.data != nullptr && row.query < slab.queries.end && lane_in_quad() == 0) {
+    if (params.lse.data != nullptr && row.query < slab.queries.end && lane_in_quad() < 2) {
       *params.lse.row<float>(span.batch, span.first_row + row.query, row.head) = lse;
     }
-    return factor;
-  });
+  }
+  const PerRow<float> own_first{{factor, from_lane_xor(factor, 1)}};
+  return {{own_first.pick(half), own_first.pick(1 - half)}};
 }
 
 /// Writes `output * factor`. `exchange.transpose` regroups a quad's words, so that each lane gets
@@ -39,24 +43,36 @@ void store_output(Accumulator<kColumns>& output, const PerRow<float>& factor, Ex
                   const ForwardParams& params, const WorkItem& item, const Slab& slab) {
   constexpr int kWords = Exchange::kWords;
   constexpr int kPairs = kColumns / 8;  // Of one row, in one thread.
-  constexpr int kStores = ceil_div(kPairs, kWords);
+  constexpr int kPieces = ceil_div(kPairs, kWords);
+  constexpr int kPieceColumns = 2 * kWords;
+  constexpr int kBatch = 4;
 
   const Span& span = item.sequence.queries;
   unrolled<2>([&](int half) {
-    Words<kWords> pieces[kStores] = {};
-    unrolled<kPairs>([&](int pair) {
-      pieces[pair / kWords].word[pair % kWords] = narrow_pair<kType>(
-          output.at(half, 2 * pair) * factor[half], output.at(half, 2 * pair + 1) * factor[half]);
-    });
-    unrolled<kStores>([&](int store) { pieces[store] = exchange.transpose(pieces[store]); });
-
     const Row row = row_of(params, item, slab, half);
-    if (row.query >= slab.queries.end) return;
-    auto* to = reinterpret_cast<Words<kWords>*>(
-        params.out.row<unsigned short>(span.batch, span.first_row + row.query, row.head));
-    unrolled<kStores>([&](int store) {
-      const int piece = 4 * store + lane_in_quad();
-      if (piece * 2 * kWords < kColumns) store_global(to + piece, pieces[store]);
+    const bool is_spare = row.query >= slab.queries.end;
+    const int first_column = lane_in_quad() * kPieceColumns;
+    unsigned short* to =
+        params.out.row<unsigned short>(span.batch, span.first_row + row.query, row.head) +
+        first_column;
+    // A few pieces are exchanged before any is stored, so that their latencies overlap.
+    unrolled<ceil_div(kPieces, kBatch)>([&](int batch) {
+      Words<kWords> pieces[kBatch] = {};
+      unrolled<kBatch * kWords>([&](int index) {
+        const int pair = batch * kBatch * kWords + index;
+        if (pair >= kPairs) return;
+        Words<kWords>& piece = pieces[index / kWords];
+        piece.word[index % kWords] = narrow_pair<kType>(
+            output.at(half, 2 * pair) * factor[half], output.at(half, 2 * pair + 1) * factor[half]);
+        if (index % kWords == kWords - 1 || pair == kPairs - 1) piece = exchange.transpose(piece);
+      });
+      unrolled<kBatch>([&](int index) {
+        const int offset = (batch * kBatch + index) * 4 * kPieceColumns;
+        if (offset >= kColumns) return;
+        const bool inside =
+            offset + 4 * kPieceColumns <= kColumns || offset + first_column < kColumns;
+        store_global(to + offset, pieces[index], inside && !is_spare);
+      });
     });
   });
 }

@@ -26,6 +26,9 @@ struct PerRow {
 
   T& operator[](int index) { return half[index]; }
   const T& operator[](int index) const { return half[index]; }
+
+  /// For an index that is known only at run time.
+  [[nodiscard]] T pick(int index) const { return index == 0 ? half[0] : half[1]; }
 };
 
 template <typename Function>
@@ -43,11 +46,6 @@ inline int row_in_slab(int half) {
 inline float quad_maximum(float value) {
   value = maximum(value, from_lane_xor(value, 1));
   return maximum(value, from_lane_xor(value, 2));
-}
-
-inline float quad_sum(float value) {
-  value += from_lane_xor(value, 1);
-  return value + from_lane_xor(value, 2);
 }
 
 /// The float32 result of a matrix product.

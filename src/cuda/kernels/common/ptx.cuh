@@ -14,6 +14,7 @@ constexpr float kLn2 = 0.693147180559945F;
 inline int thread_index() {
   int index;
   asm("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index >= 0);
   return index;
 }
 
@@ -64,7 +65,10 @@ inline int sum_of_lanes(int value) {
 
 inline unsigned fetch_and_increment(unsigned* counter) {
   unsigned old;
-  asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], 1;" : "=r"(old) : "l"(counter) : "memory");
+  asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], 1;"
+               : "=r"(old)
+               : "l"(counter)
+               : "memory");
   return old;
 }
 
@@ -138,13 +142,18 @@ inline unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-inline void store_global(Words<2>* to, const Words<2>& w) {
-  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(w.word[0]), "r"(w.word[1]));
+/// Stores if `enabled`, without a branch.
+inline void store_global(void* to, const Words<2>& w, bool enabled) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(
+                   static_cast<int>(enabled)),
+               "l"(to), "r"(w.word[0]), "r"(w.word[1]));
 }
 
-inline void store_global(Words<4>* to, const Words<4>& w) {
-  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(w.word[0]), "r"(w.word[1]),
-               "r"(w.word[2]), "r"(w.word[3]));
+inline void store_global(void* to, const Words<4>& w, bool enabled) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          static_cast<int>(enabled)),
+      "l"(to), "r"(w.word[0]), "r"(w.word[1]), "r"(w.word[2]), "r"(w.word[3]));
 }
 
 /// Four 8 x 8 matrices. Lane `i` gives the address of row `i % 8` of matrix `i / 8`.

@@ -21,7 +21,7 @@ struct Row {
 /// A slab's rows are its tokens in order, each with all of the tile's heads.
 inline Row row_of(const ForwardParams& params, const WorkItem& item, const Slab& slab, int half) {
   const int row = row_in_slab(half);
-  const int token = row * params.tile_heads_inverse >> 16;
+  const int token = params.planner.tile.heads.quotient(row);
   return {.query = slab.queries.begin + token,
           .head = item.first_head + row - token * params.planner.tile.heads};
 }

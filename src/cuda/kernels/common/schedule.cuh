@@ -22,6 +22,7 @@ class Schedule {
       first_ticket_ = params_.most_items;
       return false;
     }
+#pragma unroll 1
     while (run_ < planner.runs()) {
       const int run = run_ + lane_index();
       const int end = running_sum(run < planner.runs() ? planner.items_in(run) : 0);
@@ -34,7 +35,9 @@ class Schedule {
   }
 
   /// Requires that `seek` returned true.
-  [[nodiscard]] WorkItem item() const { return params_.planner.item(run_, ticket_ - first_ticket_); }
+  [[nodiscard]] WorkItem item() const {
+    return params_.planner.item(run_, ticket_ - first_ticket_);
+  }
 
   void draw() {
     if (params_.ticket_counter == nullptr) {

@@ -28,7 +28,8 @@ void add_alibi(Accumulator<kKeys>& scores, int half, float scale, float slope, i
   using Scores = Accumulator<kKeys>;
   const auto distance = static_cast<float>(position - Scores::first_column());
   unrolled<Scores::kSlots>([&](int slot) {
-    const float bias = slope * magnitude(distance - static_cast<float>(Scores::column_offset(slot)));
+    const float bias =
+        slope * magnitude(distance - static_cast<float>(Scores::column_offset(slot)));
     scores.at(half, slot) = scores.at(half, slot) * scale - bias;
   });
 }

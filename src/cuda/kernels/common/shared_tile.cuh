@@ -15,12 +15,12 @@ struct alignas(1024) SharedTile {
 
   Words<4> chunks[kPanels][kRows][8];
 
-  /// The warp loads 16 rows by 16 columns, as one step of a left operand.
-  [[nodiscard]] Words<4> load_step(int first_row, int step) const {
-    const int row = first_row + lane_index() % kWarpRows;
-    const int chunk = step % kStepsPerPanel * 2 + lane_index() / kWarpRows;
-    return load_matrices(
-        shared_address(&chunks[step / kStepsPerPanel][row][chunk ^ (lane_index() % 8)]));
+  /// Where this lane points when its warp loads 16 rows by 16 columns, as one step of an operand.
+  [[nodiscard]] unsigned step_address(unsigned first_row, unsigned step) const {
+    const unsigned lane = lane_index();
+    const unsigned chunk = step % kStepsPerPanel * 2 + lane / kWarpRows;
+    return shared_address(
+        &chunks[step / kStepsPerPanel][first_row + lane % kWarpRows][chunk ^ lane % 8]);
   }
 };
 
@@ -28,8 +28,9 @@ struct alignas(1024) SharedTile {
 template <DType kType, int kRows, int kColumns>
 void accumulate_step(Accumulator<kRows>& product, const Words<4>& left,
                      const SharedTile<kRows, kColumns>& right, int step) {
+  const unsigned address = right.step_address(0, step);
   unrolled<kRows / kWarpRows>([&](int piece) {
-    const Words<4> b = right.load_step(piece * kWarpRows, step);
+    const Words<4> b = load_matrices(address + piece * kWarpRows * kPanelRowBytes);
     mma<kType>(&product.value[8 * piece], left, b.word[0], b.word[2]);
     mma<kType>(&product.value[8 * piece + 4], left, b.word[1], b.word[3]);
   });

@@ -60,9 +60,9 @@ class Softmax {
     return true;
   }
 
-  /// The row's denominator is `total(half) * 2^(reference(half) * to_bits)`.
-  [[nodiscard]] float total(int half) const { return quad_sum(sum_[half]); }
-  [[nodiscard]] float reference(int half) const { return reference_[half]; }
+  /// A row's denominator is the sum of these over its quad, times `2^(reference * to_bits)`.
+  [[nodiscard]] const PerRow<float>& partial_sums() const { return sum_; }
+  [[nodiscard]] const PerRow<float>& references() const { return reference_; }
 
  private:
   /// A thread's sum over one block stays under this. It keeps probabilities inside float16's range,
@@ -79,7 +79,8 @@ class Softmax {
 
   template <int kKeys>
   PerRow<float> exponentiate(Accumulator<kKeys>& scores, const PerRow<float>& offset) const {
-    scores.for_each([&](float& x, int half, int) { x = power_of_two(x * to_bits_ - offset[half]); });
+    scores.for_each(
+        [&](float& x, int half, int) { x = power_of_two(x * to_bits_ - offset[half]); });
     return scores.partial_row_sums();
   }
 

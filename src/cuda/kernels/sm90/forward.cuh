@@ -28,10 +28,10 @@ void consume(SharedState<kConfig>& shared, const ForwardParams& params, int warp
   wait_for_previous_kernel();
   for (auto assignments = shared.assignments();; assignments.advance()) {
     const auto& work = assignments.acquire();
-    if (uniform(work.blocks) == 0) break;
+    const bool is_end = uniform(work.blocks) == 0;
     prefill.run(work);
+    if (is_end) return;
   }
-  prefill.drain();
 }
 
 extern "C" __global__ __launch_bounds__(kForward.threads(), 1) void onepass_forward(

@@ -29,69 +29,77 @@ class PrefillLoop {
         values_(shared.values()),
         softmax_(params.scores.to_bits) {}
 
-  /// Works through one item, but leaves its last P·V and its output to the next `run` or `drain`.
-  /// The assignment is released once the output is written.
+  /// Finishes the item before, and works through this one but for its last P·V and its output. An
+  /// assignment without blocks only finishes the item before. Assignments are released here.
   void run(const Work& work) {
     const Slab& slab = work.slabs[warpgroup_];
     const int blocks = uniform(slab.blocks);
-#pragma unroll 1
-    for (int block = uniform(work.blocks); block > blocks; --block) skip_block();
-    if (blocks == 0) {
-      queries_.skip(kConfig.slabs);
-      unfinished_.release();
-      return;
+
+    // The last blocks may be hidden from this slab, and all are if it has no rows.
+    int block = uniform(work.blocks) - 1;
+    while (true) {
+      const bool visible = block >= 0 && block < blocks;
+      change_items(visible);
+      if (visible) break;
+      if (block < 0) return;
+      keys_.skip();
+      values_.skip();
+      if (--block < 0) {
+        queries_.skip(kConfig.slabs);
+        unfinished_.release();
+        return;
+      }
     }
 
-    // Blocks in this range need no mask.
     const int first_key = work.item.keys.begin;
-    const Range clear{.begin = uniform(ceil_div(slab.unmasked.begin - first_key, kKeys)),
-                      .end = uniform((slab.unmasked.end - first_key) / kKeys)};
-    acquire_queries();
-    first_block(work, blocks - 1, !clear.contains(blocks - 1));
-    for (int block = blocks - 2; block >= 0; --block) {
-      next_block(work, block, !clear.contains(block));
-    }
-    if constexpr (!kConfig.queries_in_registers) queries_.release(kConfig.slabs);
-  }
-
-  /// Finishes the last item, if that is still to do.
-  void drain() {
-    if (!pending_) return;
-    start_output();
-    const PerRow<float> factor = close_last_softmax();
-    wait_for<0>(output_);
-    write_last_output(factor);
-    pending_ = false;
+    const Range unmasked{.begin = uniform(ceil_div(slab.unmasked.begin - first_key, kKeys)),
+                         .end = uniform((slab.unmasked.end - first_key) / kKeys)};
+    first_block(work, block, !unmasked.contains(block));
+    while (--block >= 0) next_block(work, block, !unmasked.contains(block));
+    queries_.release(kConfig.slabs);
   }
 
  private:
   static constexpr int kKeys = kConfig.key_rows;
   static constexpr int kDepthSteps = kConfig.head_dim / kStepDepth;
 
-  void first_block(const Work& work, int block, bool masked) {
-    start_scores();
+  /// One turn: the last item's last P·V if it is pending, and the new item's first Q·K if `begin`.
+  void change_items(bool begin) {
+    if (begin) {
+      acquire_queries();
+      keys_.acquire();
+    }
+    turns_.take();
+    // ptxas serialises all products if two paths meet while one is running. So each path waits for
+    // itself, and after a P·V the Q·K runs whether it is wanted or not.
     if (pending_) {
       start_output();
+      start_scores();
+      turns_.pass();
+      write_output();
+      wait_for<0>(scores_);
+    } else if (begin) {
+      start_scores();
+      turns_.pass();
+      wait_for<0>(scores_);
     } else {
-      end_product();
+      turns_.pass();
     }
-    turns_.pass();
-    PerRow<float> last_factor;
-    if (pending_) last_factor = close_last_softmax();
+    pending_ = false;
+  }
 
-    wait_for<1>(scores_);
+  void first_block(const Work& work, int block, bool masked) {
     keys_.release();
     finish_scores<kConfig>(scores_, params_, work.item, work.slabs[warpgroup_], block, masked);
     softmax_.start(scores_);
-
-    wait_for<0>(output_);
-    if (pending_) write_last_output(last_factor);
     probabilities_ = narrow<kConfig.dtype>(scores_);
     pending_ = true;
     output_started_ = false;
   }
 
   void next_block(const Work& work, int block, bool masked) {
+    keys_.acquire();
+    turns_.take();
     start_scores();
     start_output();
     turns_.pass();
@@ -100,7 +108,8 @@ class PrefillLoop {
     Correction correction;
     while (true) {
       finish_scores<kConfig>(scores_, params_, work.item, work.slabs[warpgroup_], block, masked);
-      if (softmax_.absorb(scores_, correction)) [[likely]] break;
+      if (softmax_.absorb(scores_, correction)) [[likely]]
+        break;
       recompute_scores();
     }
     keys_.release();
@@ -112,31 +121,19 @@ class PrefillLoop {
     output_started_ = true;
   }
 
-  void skip_block() {
-    turns_.take();
-    turns_.pass();
-    keys_.skip();
-    drain();  // It holds the V slot before this one.
-    values_.skip();
-  }
-
   void acquire_queries() {
-    const auto& tile = queries_.acquire();
+    queries_.acquire();
     if constexpr (kConfig.queries_in_registers) {
-      unrolled<kDepthSteps>(
-          [&](int step) { held_queries_.step[step] = tile.load_step(warp_row(), step); });
+      unrolled<kDepthSteps>([&](int step) { held_queries_.step[step] = load_queries(step); });
       pin(held_queries_);
-      queries_.release(kConfig.slabs);
     }
   }
 
   void start_scores() {
-    const auto& keys = keys_.acquire();
-    turns_.take();
     if constexpr (kConfig.queries_in_registers) {
-      multiply_transposed_async(scores_, held_queries_, keys);
+      multiply_transposed_async(scores_, held_queries_, keys_.slot());
     } else {
-      multiply_transposed_async(scores_, queries_.slot(), keys);
+      multiply_transposed_async(scores_, queries_.slot(), keys_.slot());
     }
   }
 
@@ -147,36 +144,32 @@ class PrefillLoop {
   /// The softmax overflowed and the scores are lost. `wgmma` would need the other three warps to
   /// agree, so this one multiplies its own rows again.
   void recompute_scores() {
-    scores_ = {};
-    if constexpr (kConfig.queries_in_registers) {
-      unrolled<kDepthSteps>([&](int step) {
-        accumulate_step<kConfig.dtype>(scores_, held_queries_.step[step], keys_.slot(), step);
-      });
-    } else {
+    // The compiler must not know this zero, or it prepares for the loop in every block.
+    const float zero = from_lane_xor(0, 1);
+    scores_.for_each([&](float& x, int, int) { x = zero; });
 #pragma unroll 1
-      for (int step = 0; step < kDepthSteps; ++step) {
-        accumulate_step<kConfig.dtype>(scores_, queries_.slot().load_step(warp_row(), step),
-                                       keys_.slot(), step);
-      }
+    for (int step = static_cast<int>(zero); step < kDepthSteps; ++step) {
+      accumulate_step<kConfig.dtype>(scores_, load_queries(step), keys_.slot(), step);
     }
   }
 
-  PerRow<float> close_last_softmax() {
-    const Work& last = unfinished_.slot();
-    return close_softmax(softmax_, params_, last.item, last.slabs[warpgroup_]);
+  [[nodiscard]] Words<4> load_queries(int step) const {
+    const int warp = thread_index() / kWarpThreads % kWarpgroupWarps;
+    return load_matrices(queries_.slot().step_address(warp * kWarpRows, step));
   }
 
-  void write_last_output(const PerRow<float>& factor) {
+  /// Runs under the Q·K that follows the item's last P·V.
+  void write_output() {
+    const Work& work = unfinished_.slot();
+    const Slab& slab = work.slabs[warpgroup_];
+    const PerRow<float> factor = close_softmax(softmax_, params_, work.item, slab);
+    wait_for<1>(output_);
     values_.release();
-    const Work& last = unfinished_.slot();
     auto& exchange = shared_.exchanges[thread_index() / kWarpThreads - kWarpgroupWarps];
-    store_output<kConfig.dtype>(output_, factor, exchange, params_, last.item,
-                                last.slabs[warpgroup_]);
+    store_output<kConfig.dtype>(output_, factor, exchange, params_, work.item, slab);
     sync_warp();
     unfinished_.release();
   }
-
-  static int warp_row() { return thread_index() / kWarpThreads % kWarpgroupWarps * kWarpRows; }
 
   Shared& shared_;
   const ForwardParams& params_;
@@ -187,10 +180,10 @@ class PrefillLoop {
   typename Shared::KeyCursor keys_;
   typename Shared::ValueCursor values_;
 
-  Operand<kConfig.head_dim> held_queries_;  ///< Unused unless `queries_in_registers`.
-  Accumulator<kKeys> scores_;
-  Operand<kKeys> probabilities_;
-  Accumulator<kConfig.value_dim> output_;
+  Operand<kConfig.head_dim> held_queries_{};  ///< Unused unless `queries_in_registers`.
+  Accumulator<kKeys> scores_{};
+  Operand<kKeys> probabilities_{};
+  Accumulator<kConfig.value_dim> output_{};
   Softmax softmax_;
   bool pending_ = false;         ///< `probabilities_` has not been multiplied yet.
   bool output_started_ = false;  ///< `output_` holds a sum of the item of `probabilities_`.

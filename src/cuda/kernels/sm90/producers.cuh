@@ -41,6 +41,7 @@ void load_async(Tile& tile, Barrier& filled, const TensorMap& map, const Box& bo
 /// Calls `body` with each assignment of this block.
 template <typename Shared, typename Body>
 void for_each_assignment(Shared& shared, Body body) {
+#pragma unroll 1
   for (auto assignments = shared.assignments();; assignments.release()) {
     const auto& work = assignments.acquire();
     if (uniform(work.blocks) == 0) return;
@@ -49,12 +50,14 @@ void for_each_assignment(Shared& shared, Body body) {
   }
 }
 
+/// Fills in the rest of an assignment from its item.
 template <ForwardConfig kConfig>
-void assign(Assignment<kConfig.slabs>& work, const Planner& planner, const WorkItem& item) {
+void divide_among_slabs(Assignment<kConfig.slabs>& work, const Planner& planner) {
+  const WorkItem& item = work.item;
   const auto blocks_up_to = [&](int end) {
-    return greater(ceil_div(end - item.keys.begin, kConfig.key_rows), 1);
+    return static_cast<int>(
+        ceil_div<unsigned>(greater(end - item.keys.begin, 1), kConfig.key_rows));
   };
-  work.item = item;
   work.blocks = blocks_up_to(item.keys.end);
   if (lane_index() < kConfig.slabs) {
     const Range queries = planner.slab_of(item, lane_index());
@@ -73,9 +76,12 @@ void find_items(SharedState<kConfig>& shared, const ForwardParams& params) {
   }
   Schedule schedule(params);
   auto assignments = shared.assignments();
+#pragma unroll 1
   for (int parity = 0; schedule.seek(); parity ^= 1) {
     Barrier& filled = assignments.reserve();
-    assign<kConfig>(assignments.slot(), params.planner, schedule.item());
+    assignments.slot().item = schedule.item();
+    sync_warp();
+    divide_among_slabs<kConfig>(assignments.slot(), params.planner);
     sync_warp();
     filled.arrive();
     assignments.advance();
@@ -118,13 +124,15 @@ void load_queries(SharedState<kConfig>& shared, const ForwardParams& params) {
 
 /// Loads K or V. `wanted`, if given, is told when two blocks of an item are left.
 template <ForwardConfig kConfig, typename Cursor>
-void load_blocks(SharedState<kConfig>& shared, Cursor tiles, const TensorMap& map, Barrier* wanted) {
+void load_blocks(SharedState<kConfig>& shared, Cursor tiles, const TensorMap& map,
+                 Barrier* wanted) {
   constexpr int kRows = kConfig.key_rows;
   prefetch_map(map);
   wait_for_previous_kernel();
   for_each_assignment(shared, [&](const auto& work) {
     const WorkItem& item = work.item;
     const int blocks = uniform(work.blocks);
+#pragma unroll 1
     for (int block = blocks - 1; block >= 0; --block, tiles.advance()) {
       if (wanted != nullptr && block == lesser(blocks - 1, 1)) wanted->arrive();
       const Range tokens{.begin = item.keys.begin + block * kRows, .end = item.keys.end};

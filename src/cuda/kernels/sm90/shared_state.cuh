@@ -54,19 +54,22 @@ struct SharedState {
   KeyCursor keys() { return {key_tiles, key_barriers}; }
   ValueCursor values() { return {value_tiles, value_barriers}; }
 
-  /// The whole block calls this. The copy engine fills `loaded_rows` rows of a query tile.
+  /// The whole block calls this. The copy engine fills `loaded_rows` rows of a query tile,
+  /// which is always more than half of it.
   void init(int loaded_rows) {
     const int thread = thread_index();
-    if (thread == 0 * kWarpThreads) assignment_barriers.init(kConsumerWarps + kLoaderWarps);
-    if (thread == 1 * kWarpThreads) query_barriers.init(kWarpgroupWarps);
-    if (thread == 2 * kWarpThreads) key_barriers.init(kConsumerWarps);
-    if (thread == 3 * kWarpThreads) value_barriers.init(kConsumerWarps);
-    if (thread == 4 * kWarpThreads) item_wanted.init(1);
+    if (thread < kWarpThreads && elected()) {
+      assignment_barriers.init(kConsumerWarps + kLoaderWarps);
+      query_barriers.init(kWarpgroupWarps);
+      key_barriers.init(kConsumerWarps);
+      value_barriers.init(kConsumerWarps);
+      item_wanted.init(1);
+    }
 
     // Spare rows take part in their warp's votes, so old memory there could change its bits.
-    for (int chunk = 8 * loaded_rows + thread; chunk < 8 * kSlabRows; chunk += kConfig.threads()) {
+    if (const int row = loaded_rows + thread / 8; row < kSlabRows) {
       for (QueryTile& tile : query_tiles) {
-        for (auto& panel : tile.chunks) panel[chunk / 8][chunk % 8] = {};
+        for (auto& panel : tile.chunks) panel[row][thread % 8] = {};
       }
     }
     publish_to_async_units();

@@ -10,7 +10,9 @@ inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" :::
 inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 /// Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
-inline void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+inline void publish_to_async_units() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 template <int kRegisters>
 void shrink_registers() {

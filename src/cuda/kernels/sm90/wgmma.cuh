@@ -40,8 +40,9 @@ void pin(Accumulator<kColumns>& accumulator) {
 
 template <int kColumns>
 void pin(Operand<kColumns>& operand) {
-  unrolled<kColumns / 4>(
-      [&](int i) { asm volatile("" : "+r"(operand.step[i / 4].word[i % 4])::"memory"); });
+  unrolled<kColumns / 4>([&](int i) {
+    asm volatile("" : "+r"(operand.step[i / 4].word[i % 4])::"memory");
+  });
 }
 
 inline void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -58,7 +59,6 @@ void wait_for(Accumulator<kColumns>& result) {
 template <typename Left, int kRows, int kDepth>
 void multiply_transposed_async(Accumulator<kRows>& product, const Left& left,
                                const SharedTile<kRows, kDepth>& right) {
-  pin(product);
   begin_product();
   unrolled<kDepth / kStepDepth>([&](int step) {
     wgmma</*kRowsAreDepth=*/0>(product.value, column_step(left, step), column_step(right, step),
