@@ -31,7 +31,9 @@ Planner plan(const Call& call, int threads) {
                   .visibility = call.visibility,
                   .tile = {.heads = heads, .slab_tokens = kSlabRows / heads, .slabs = kMaxSlabs},
                   .section_items = static_cast<int>(lesser(enough_items, kMaxQueryRows))};
-  while (planner.tile.slabs > 1 && count_items(planner) < enough_items) planner.tile.slabs /= 2;
+  while (planner.tile.slabs > 1 && count_items(planner) < enough_items) {
+    planner.tile.slabs = planner.tile.slabs / 2;
+  }
   return planner;
 }
 

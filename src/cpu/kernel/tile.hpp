@@ -26,7 +26,7 @@ inline Range block_from(int key, Range keys) {
 inline void forward(const Call& call, const Planner& planner, const WorkItem& item,
                     Scratch& scratch) {
   Tile& tile = *new (scratch.bytes) Tile;
-  const std::span slabs(tile.slabs, ceil_div(item.queries.size(), planner.tile.slab_tokens));
+  const std::span slabs(tile.slabs, ceil_div<int>(item.queries.size(), planner.tile.slab_tokens));
   for (int index = 0; Slab& slab : slabs) {
     slab.start(call, item, planner.tile.heads, planner.slab_of(item, index++));
   }

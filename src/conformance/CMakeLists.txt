@@ -1,0 +1,4 @@
+set(tables extreme_cases.cpp feature_cases.cpp random_cases.cpp shape_cases.cpp)
+target_sources(onepass PRIVATE compare.cpp fixture.cpp suite.cpp ${tables})
+# The tables are built once, and optimising them would only slow the install.
+set_source_files_properties(${tables} TARGET_DIRECTORY onepass PROPERTIES COMPILE_OPTIONS -O0)

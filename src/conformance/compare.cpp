@@ -1,0 +1,266 @@
+// A row of out passes if its error against float64 is within both of these:
+// - twice the greatest error of plain attention in the input type, plus a rounding term;
+// - the most that float32 scores and weights rounded to the input type can explain. This keeps the
+//   test sharp where plain attention is itself far off, as it is for large scores.
+// LSE must be as accurate as float32 scores allow.
+#include "conformance/compare.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <iomanip>
+#include <limits>
+#include <vector>
+
+#include "conformance/reference.hpp"
+#include "core/errors.hpp"
+
+namespace onepass::conformance {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+/// The relative error of a short sum in float32.
+constexpr double kSumError = 0x1p-20;
+
+/// The greatest relative error of rounding to `dtype`.
+double roundoff(DType dtype) {
+  if (dtype == DType::kFloat32) return 0x1p-24;
+  return dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-8;
+}
+
+/// An error that no type's smallest numbers can avoid.
+double underflow(DType dtype) { return dtype == DType::kFloat16 ? 0x1p-24 : 1e-12; }
+
+struct Deviation {
+  double actual = 0;
+  double expected = 0;
+  Index dim = 0;
+
+  [[nodiscard]] double error() const {
+    if (actual == expected) return 0;
+    return std::isnan(actual) ? kInfinity : std::abs(actual - expected);
+  }
+};
+
+/// What one query row was found to hold, and what it is allowed.
+struct Finding {
+  Place place;
+  Index sequence = -1;  ///< Negative for a padding row.
+  Index token = 0;      ///< Within the sequence.
+  Deviation out;        ///< The row's worst element.
+  Deviation lse;
+  double rounding = 0;
+  double explicable = 0;
+  double lse_bound = 0;
+};
+
+/// The sizes of one row of q, k or v.
+struct Magnitude {
+  double norm = 0;
+  double largest = 0;
+};
+
+Magnitude magnitude_of(const Tensor& rows, Place place) {
+  Magnitude magnitude;
+  for (Index dim = 0; dim < dims_of(rows); ++dim) {
+    const double element = element_of(rows, place, dim);
+    magnitude.norm += element * element;
+    magnitude.largest = std::max(magnitude.largest, std::abs(element));
+  }
+  magnitude.norm = std::sqrt(magnitude.norm);
+  return magnitude;
+}
+
+/// Gathers the wrong rows of one output into a message.
+class Faults {
+ public:
+  void check(const Finding& row, const Deviation& deviation, double bound) {
+    if (deviation.error() <= bound) return;
+    if (count_++ == 0 || deviation.error() > worst_.error()) {
+      worst_row_ = &row;
+      worst_ = deviation;
+      bound_ = bound;
+    }
+    nans_ += std::isnan(deviation.actual) ? 1 : 0;
+    heads_.include(row.place.head);
+    if (row.sequence < 0) {
+      ++padding_;
+    } else {
+      sequences_.include(row.sequence);
+      tokens_.include(row.token);
+    }
+  }
+
+  [[nodiscard]] std::string describe(const char* output, std::size_t rows) const {
+    if (count_ == 0) return {};
+    const Finding& row = *worst_row_;
+    const std::string where =
+        row.sequence < 0 ? concat("padding row ", row.place.token, " of entry ", row.place.entry)
+                         : concat("sequence ", row.sequence, ", token ", row.token);
+    return concat(output, ": error ", worst_.error(), " exceeds ", bound_, " at ", where, ", head ",
+                  row.place.head, ", dim ", worst_.dim, std::setprecision(9), " (got ",
+                  worst_.actual, ", expected ", worst_.expected, "). ", count_, " of ", rows,
+                  " rows are wrong (", nans_, " NaN or unwritten, ", padding_,
+                  " padding), in sequences ", sequences_.text(), ", tokens ", tokens_.text(),
+                  ", heads ", heads_.text(), ". ");
+  }
+
+ private:
+  struct Interval {
+    Index low = std::numeric_limits<Index>::max();
+    Index high = -1;
+
+    void include(Index index) {
+      low = std::min(low, index);
+      high = std::max(high, index);
+    }
+    [[nodiscard]] std::string text() const { return high < 0 ? "none" : concat(low, "..", high); }
+  };
+
+  Index count_ = 0;
+  Index nans_ = 0;
+  Index padding_ = 0;
+  Interval sequences_;
+  Interval tokens_;
+  Interval heads_;
+  const Finding* worst_row_ = nullptr;
+  Deviation worst_;
+  double bound_ = 0;
+};
+
+class Comparison {
+ public:
+  Comparison(const Problem& problem, const Strictness& strictness)
+      : problem_(problem),
+        strictness_(strictness),
+        rows_(entries_of(problem.q) * tokens_of(problem.q) * heads_of(problem.q)) {
+    if (rows_.empty()) return;
+    const Index batch =
+        problem.cu_seqlens_q ? problem.cu_seqlens_q->shape[0] - 1 : entries_of(problem.q);
+    for (Index sequence = 0; sequence < batch; ++sequence) {
+      for (Index kv_head = 0; kv_head < heads_of(problem.k); ++kv_head) examine(sequence, kv_head);
+    }
+    examine_padding();
+  }
+
+  [[nodiscard]] std::string faults() const {
+    Faults out;
+    Faults lse;
+    for (const Finding& row : rows_) {
+      const double bound = std::min(2 * plain_error_ + row.rounding, row.explicable);
+      const double least = row.sequence < 0 ? 0 : underflow(problem_.q.dtype);
+      out.check(row, row.out, strictness_.exact ? least : bound + least);
+      lse.check(row, row.lse, row.lse_bound);
+    }
+    return out.describe("out", rows_.size()) + lse.describe("lse", rows_.size());
+  }
+
+ private:
+  using Reference = PlainAttention<Float64>;
+
+  struct KeySize {
+    double key_norm;
+    double largest_value;
+  };
+
+  void examine(Index sequence, Index kv_head) {
+    Reference reference(problem_, sequence, kv_head, {});
+    PlainAttention<InputPrecision> plain(problem_, sequence, kv_head, {problem_.q.dtype});
+    std::vector<KeySize> keys;
+    for (Index key = 0; key < reference.keys().length; ++key) {
+      const Place place = reference.keys().place(key, kv_head);
+      keys.push_back(
+          {magnitude_of(problem_.k, place).norm, magnitude_of(problem_.v, place).largest});
+    }
+
+    const Index group = heads_of(problem_.q) / heads_of(problem_.k);
+    for (Index token = 0; token < reference.queries().length; ++token) {
+      for (Index head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+        const Reference::Row& expected = reference.attend(token, head);
+        const std::vector<float>& plain_out = plain.attend(token, head).out;
+        for (std::size_t dim = 0; dim < plain_out.size(); ++dim) {
+          plain_error_ = std::max(plain_error_, std::abs(plain_out[dim] - expected.out[dim]));
+        }
+        Finding& row = measure(reference.queries().place(token, head), expected);
+        row.sequence = sequence;
+        row.token = token;
+        allow(row, expected, keys);
+      }
+    }
+  }
+
+  void examine_padding() {
+    Reference::Row expected{.out = std::vector<double>(dims_of(problem_.v))};
+    const Index heads = heads_of(problem_.q);
+    const Index tokens = tokens_of(problem_.q);
+    for (Index index = 0; index < std::ssize(rows_); ++index) {
+      if (rows_[index].sequence >= 0) continue;
+      const Place place{index / heads / tokens, index / heads % tokens, index % heads};
+      expected.lse = sink_of(problem_, place.head);
+      allow(measure(place, expected), expected, {});
+    }
+  }
+
+  Finding& measure(Place place, const Reference::Row& expected) {
+    const Index token = place.entry * tokens_of(problem_.q) + place.token;
+    Finding& row = rows_[token * heads_of(problem_.q) + place.head];
+    row.place = place;
+    for (Index dim = 0; dim < dims_of(problem_.v); ++dim) {
+      const Deviation element{element_of(problem_.out, place, dim), expected.out[dim], dim};
+      if (element.error() > row.out.error()) row.out = element;
+    }
+    if (problem_.lse) {
+      const Tensor& lse = *problem_.lse;
+      const Index offset = place.entry * lse.strides[0] + place.head * lse.strides[lse.rank - 2] +
+                           place.token * lse.strides[lse.rank - 1];
+      row.lse = {.actual = read_float(lse.data, lse.dtype, offset), .expected = expected.lse};
+    }
+    return row;
+  }
+
+  void allow(Finding& row, const Reference::Row& expected, const std::vector<KeySize>& keys) const {
+    const double scale = std::abs(scale_of(problem_));
+    const double query_norm = keys.empty() ? 0 : magnitude_of(problem_.q, row.place).norm;
+    // Each of these is weighted by the keys' probabilities.
+    double score_error = 0;
+    double value_size = 0;
+    double value_squares = 0;
+    for (std::size_t key = 0; key < keys.size(); ++key) {
+      const double probability = expected.probabilities[key];
+      if (probability == 0) continue;
+      double error = kSumError * scale * query_norm * keys[key].key_norm;
+      if (const double cap = problem_.softcap; cap > 0) {
+        const double tanh = std::abs(std::tanh(scale * expected.products[key] / cap));
+        error = error * (1 - tanh * tanh) + strictness_.tanh_error * cap * tanh;
+      }
+      score_error += probability * (error + kSumError * std::abs(expected.biases[key]));
+      const double term = probability * keys[key].largest_value;
+      value_size += term;
+      value_squares += term * term;
+    }
+
+    double largest_out = 0;
+    for (const double element : expected.out)
+      largest_out = std::max(largest_out, std::abs(element));
+    const double unit = roundoff(problem_.q.dtype);
+    // Rounding out once, and each weight once with errors that do not conspire. It matters when the
+    // problem is so small that plain attention is lucky.
+    row.rounding = (unit + kSumError) * (largest_out + std::sqrt(value_squares));
+    row.explicable = (3 * unit + 4 * kSumError + 2 * score_error) * value_size;
+    if (std::isfinite(expected.lse)) {
+      row.lse_bound = score_error + kSumError * (8 + std::abs(expected.lse) / 2);
+    }
+  }
+
+  const Problem& problem_;
+  Strictness strictness_;
+  std::vector<Finding> rows_;  ///< (entry, token, head)
+  double plain_error_ = 0;
+};
+
+}  // namespace
+
+std::string compare(const Problem& problem, const Strictness& strictness) {
+  return Comparison(problem, strictness).faults();
+}
+
+}  // namespace onepass::conformance

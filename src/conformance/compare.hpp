@@ -1,0 +1,21 @@
+// The accuracy rule.
+#pragma once
+
+#include <string>
+
+#include "onepass/problem.hpp"
+
+namespace onepass::conformance {
+
+struct Strictness {
+  /// out is representable in its type, so no rounding is allowed for.
+  bool exact = false;
+  /// The relative error of the device's tanh, which scores under a softcap inherit.
+  double tanh_error = 0x1p-21;
+};
+
+/// Checks every row of `out` and `lse`, padding included, against float64. The problem must be in
+/// host memory. Returns what is wrong and where, or nothing if all is well.
+[[nodiscard]] std::string compare(const Problem& problem, const Strictness& strictness = {});
+
+}  // namespace onepass::conformance
