@@ -1,0 +1,58 @@
+# Each target does its own set-up, into .venv and build. It needs a C++ compiler and Python.
+
+PYTHON ?= python3
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+BIN := $(CURDIR)/.venv/bin
+INSTALL := "$(BIN)/python" -m pip install --quiet
+SITE_PACKAGES = $$("$(BIN)/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+export PATH := $(BIN):$(PATH)
+
+SOURCES := pyproject.toml CMakeLists.txt \
+           $(shell find cmake include python src -type f -not -name '*.pyc')
+# PyTorch holds the demo's arrays on a GPU. Without a GPU, the demo spares you its download.
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU' | grep -v '^0')
+
+.PHONY: demo test test-cpp test-python lint bench configure clean
+.NOTPARALLEL:
+
+demo: .venv/has-onepass $(if $(HAS_GPU),.venv/has-gpu)
+	"$(BIN)/python" examples/demo.py
+
+test: test-cpp test-python
+
+test-cpp: configure
+	"$(BIN)/cmake" --build --preset release --parallel $(JOBS)
+	"$(BIN)/ctest" --preset release --parallel $(JOBS)
+
+test-python: .venv/has-onepass .venv/has-test
+	"$(BIN)/python" -m pytest $(ARGS)
+
+lint: configure .venv/has-onepass .venv/has-lint
+	.ci/lint
+
+bench: .venv/has-onepass .venv/has-bench
+	"$(BIN)/python" -m bench $(ARGS)
+
+# The test group brings NVIDIA's wheels, whose headers serve where there is no CUDA toolkit.
+configure: .venv/has-test
+	"$(BIN)/cmake" --preset release -G Ninja -DCMAKE_PREFIX_PATH="$(SITE_PACKAGES)"
+
+clean:
+	rm -rf .venv build
+
+.venv/created:
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --upgrade 'pip>=25.1'
+	touch $@
+
+.venv/has-onepass: .venv/created $(SOURCES)
+	@echo "Building onepass, which takes about a minute"
+	$(INSTALL) .
+	touch $@
+
+# One of pyproject.toml's dependency groups.
+.venv/has-%: .venv/created pyproject.toml
+	@echo "Installing the $* dependencies"
+	$(INSTALL) --group $*
+	touch $@

@@ -1,0 +1,193 @@
+"""Streams, threads, graphs, sizes and processes on a GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import onepass
+from onepass._adapters import for_torch
+from support import assert_accurate, output_of, qkv, start_python, starts
+
+pytestmark = pytest.mark.cuda
+
+
+def capture(call):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+    return graph, result
+
+
+@pytest.mark.parametrize("use_exchange", [True, False])
+def test_runs_in_order_on_a_side_stream(use_exchange, monkeypatch):
+    monkeypatch.setattr(for_torch, "FRAMEWORK", for_torch.describe_torch(use_exchange))
+    q, k, v = qkv("cuda")
+    expected, late = onepass.attention(q, k, v), torch.zeros_like(v)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)  # On any other stream the call would read the zeros.
+        late.copy_(v)
+        out = onepass.attention(q, k, late)
+    torch.cuda.synchronize()
+    assert torch.equal(out, expected)
+
+
+def test_runs_on_the_tensors_device():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    for device in ("cuda:0", "cuda:1"):
+        inputs = qkv(device)
+        assert_accurate(onepass.attention(*inputs), *inputs)
+        assert torch.cuda.current_device() == 0
+
+
+def test_many_threads_on_many_streams():
+    problems = [qkv("cuda", (4, 500 + 130 * index), heads=(16, 4)) for index in range(8)]
+    expected = [onepass.attention(*inputs, causal=True) for inputs in problems]
+    torch.cuda.synchronize()
+
+    def repeats(inputs, wanted):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            outs = [onepass.attention(*inputs, causal=True) for _ in range(20)]
+            return all(torch.equal(out, wanted) for out in outs)
+
+    with ThreadPoolExecutor(len(problems)) as pool:
+        assert all(pool.map(repeats, problems, expected))
+
+
+def test_a_kernels_very_first_call_can_be_captured(tmp_path):
+    code = """
+import torch, onepass, support
+inputs = support.qkv("cuda", (4, 1000), heads=(16, 4))
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    out = onepass.attention(*inputs, causal=True)
+for _ in range(3):
+    out.fill_(torch.nan)
+    graph.replay()
+    support.assert_accurate(out, *inputs, causal=True)
+print("accurate")
+"""
+    assert output_of(start_python(code, ONEPASS_CACHE_DIR=str(tmp_path))) == "accurate"
+
+
+@pytest.mark.parametrize("dim", [64, 59], ids=["in place", "through a workspace"])
+def test_a_replay_reads_lengths_that_changed_in_place(dim):
+    inputs = qkv("cuda", (900,), dims=(dim, dim))
+    bounds, used = starts([300, 300, 300], "cuda"), torch.tensor([16, 16, 16], device="cuda")
+    options = {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds, "seqused_k": used, "causal": True}
+    graph, result = capture(lambda: onepass.attention(*inputs, return_lse=True, **options))
+    for lengths in ([1, 850, 20], [0, 0, 900], [129, 0, 3]):
+        bounds.copy_(starts(lengths, "cuda"))
+        used.copy_(torch.tensor(lengths))
+        graph.replay()
+        assert_accurate(result, *inputs, **options)
+
+
+def test_two_graphs_replay_at_once():
+    problems = [qkv("cuda", (8, tokens), heads=(16, 4)) for tokens in (1500, 1100)]
+    expected = [onepass.attention(*inputs, causal=True) for inputs in problems]
+    graphs = [capture(lambda x=inputs: onepass.attention(*x, causal=True)) for inputs in problems]
+    streams = [torch.cuda.Stream() for _ in graphs]
+    mismatches = torch.zeros(2, dtype=torch.int64, device="cuda")
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)  # Both queues fill, so that the replays overlap.
+    for _ in range(20):
+        for index, (graph, out) in enumerate(graphs):
+            with torch.cuda.stream(streams[index]):
+                out.fill_(torch.nan)
+                graph.replay()
+                mismatches[index] += (out != expected[index]).sum()
+    torch.cuda.synchronize()
+    assert mismatches.tolist() == [0, 0]
+
+
+def test_offsets_past_2_to_the_31_elements():
+    inputs = qkv("cuda", (3, 200), heads=(4, 4))
+    buffer = inputs[0].new_empty(2**31 + 2**22)
+    shape, strides = inputs[0].shape, (2**30 + 2**10, *inputs[0].stride()[1:])
+    q, k, v, out = (buffer.as_strided(shape, strides, index * 2**18) for index in range(4))
+    for view, values in zip((q, k, v), inputs, strict=True):
+        view.copy_(values)
+    onepass.attention(q, k, v, causal=True, out=out)
+    assert_accurate(out, *inputs, causal=True)
+
+
+@pytest.mark.parametrize(("batch", "tokens", "packed"), [(65536, 4, False), (80000, 16, True)])
+def test_more_sequences_than_a_grid_has_rows(batch, tokens, packed):
+    # Seven distinct sequences repeat, so every row is compared though the reference is small.
+    distinct = qkv("cuda", (7, tokens), heads=(2, 1))
+    order = torch.arange(batch, device="cuda") % 7
+    inputs, options = [x[order] for x in distinct], {}
+    if packed:
+        inputs = [x.flatten(0, 1) for x in inputs]
+        options = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], starts([tokens] * batch, "cuda"))
+    out = onepass.attention(*inputs, causal=True, **options).view(batch, tokens, 2, 64)
+    assert_accurate(out[:7], *distinct, causal=True)
+    assert torch.equal(out, out[order])
+
+
+@pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k"])
+def test_garbage_lengths_stay_inside_the_tensors(name):
+    def guarded(x):
+        buffer = x.new_full((3, *x.shape), torch.nan)
+        buffer[1] = x
+        return buffer
+
+    q, k, v = (guarded(x)[1] for x in qkv("cuda", (300,)))
+    out = guarded(torch.zeros_like(q))
+    options = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], starts([100] * 3, "cuda"))
+    for garbage in (
+        [2**31 - 1, -(2**31), 2**31 - 1, 5],
+        [-7, 500, 100, 301],
+        [300, 200, 100, 0],
+        [2**62, -(2**62), 2**32 + 5, 2**40],
+    ):
+        lengths = torch.tensor(garbage[: 4 if name.startswith("cu") else 3], device="cuda")
+        onepass.attention(q, k, v, causal=True, out=out[1], **{**options, name: lengths})
+        assert out[1].isfinite().all()
+        assert out[::2].isnan().all()
+
+
+def test_allocates_only_its_outputs():
+    inputs = qkv("cuda", (1, 16384))
+    onepass.attention(*inputs)
+    before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
+    out, lse = onepass.attention(*inputs, causal=True, return_lse=True)
+    after = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
+    assert after - before == out.nbytes + lse.nbytes
+
+
+def test_float32_is_refused_by_name():
+    with pytest.raises(NotImplementedError, match="float32"):
+        onepass.attention(*qkv("cuda", dtype=torch.float32))
+
+
+@pytest.mark.parametrize("name", ["k", "seqused_k"])
+def test_mixed_devices_are_refused(name):
+    arguments = dict(zip("qkv", qkv("cuda"), strict=True))
+    arguments["seqused_k"] = torch.tensor([3, 4], device="cuda")
+    arguments[name] = arguments[name].cpu()
+    with pytest.raises(ValueError, match=f"{name} is on cpu but q is on cuda:0"):
+        onepass.attention(**arguments)
+
+
+@pytest.mark.parametrize("writable", [True, False], ids=["cold", "unwritable"])
+def test_eight_processes_start_on_one_cache(tmp_path, writable):
+    cache = tmp_path / "parent" / "cache"
+    if not writable:
+        cache.parent.touch()  # Nobody, not even root, can make a folder inside a file.
+    # The self-test needs no PyTorch, so these processes start together and quickly.
+    code = """
+import onepass
+(cuda,) = (backend for backend in onepass.backends() if backend.name == "cuda")
+results = (onepass.check(case, cuda.devices[0]) for case in onepass.check_cases())
+first = next(result for result in results if result.verdict is not onepass.Verdict.skipped)
+print(first.verdict.name, first.detail)
+"""
+    processes = [start_python(code, ONEPASS_CACHE_DIR=str(cache)) for _ in range(8)]
+    assert [output_of(process) for process in processes] == ["passed"] * 8
+    assert cache.is_dir() == writable

@@ -1,0 +1,91 @@
+"""torch.compile and PyTorch's other tracers."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import onepass
+from support import output_of, qkv, start_python, starts
+
+
+@pytest.fixture(autouse=True)
+def _forget_compiled_code():
+    torch.compiler.reset()
+
+
+def layer(q, k, v):
+    heads_first = q.transpose(1, 2).contiguous()
+    out, lse = onepass.attention(
+        heads_first.transpose(1, 2), k, v, causal=True, window=(100, None), return_lse=True
+    )
+    return out.flatten(2), lse
+
+
+def test_changing_lengths_compile_once(device):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(layer, backend=counter, fullgraph=True, dynamic=True)
+    for tokens in (128, 196, 77):
+        inputs = qkv(device, (3, tokens), dims=(192, 128))
+        torch.testing.assert_close(compiled(*inputs), layer(*inputs), rtol=0, atol=0)
+    assert counter.frame_count == 1
+
+
+def test_inductor_with_a_packed_batch(device):
+    def packed(q, k, v, bounds):
+        return onepass.attention(q, k, v, cu_seqlens_q=bounds, cu_seqlens_k=bounds, return_lse=True)
+
+    inputs = (*qkv(device, (100,)), starts([30, 70], device))
+    compiled = torch.compile(packed, fullgraph=True)
+    torch.testing.assert_close(compiled(*inputs), packed(*inputs), rtol=0, atol=0)
+
+
+def test_compiled_call_fills_out():
+    q, k, v = qkv("cpu")
+    out = torch.zeros_like(q)
+    torch.compile(onepass.attention, backend="aot_eager", fullgraph=True)(q, k, v, out=out)
+    assert torch.equal(out, onepass.attention(q, k, v))
+
+
+def test_compiled_call_refuses_gradients():
+    q, k, v = qkv("cpu")
+    with pytest.raises(Exception, match="q requires grad"):
+        torch.compile(layer, backend="aot_eager")(q.requires_grad_(), k, v)
+
+
+@pytest.mark.parametrize("return_lse", [False, True])
+def test_the_operator_keeps_pytorchs_rules(device, return_lse):
+    from onepass._adapters import torch_operator  # noqa: F401 - It registers the operator.
+
+    arguments = (*qkv(device), return_lse, True, "bottom_right", *[None] * 11)
+    results = torch.library.opcheck(torch.ops.onepass.attention.default, arguments)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+class Layer(torch.nn.Module):
+    def forward(self, q, k, v):
+        return layer(q, k, v)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        pytest.param(lambda inputs: torch.export.export(Layer(), inputs).module(), id="export"),
+        pytest.param(lambda inputs: make_fx(layer)(*inputs), id="make_fx"),
+        pytest.param(lambda inputs: torch.jit.trace(layer, inputs), id="jit"),
+    ],
+)
+def test_other_tracers_record_the_call(trace):
+    traced, inputs = trace(tuple(qkv("cpu"))), qkv("cpu")
+    torch.testing.assert_close(traced(*inputs), layer(*inputs), rtol=0, atol=0)
+
+
+def test_a_process_may_compile_before_any_eager_call():
+    code = """
+import torch, onepass
+q = torch.randn(1, 9, 2, 8)
+compiled = torch.compile(lambda q: onepass.attention(q, q, q), backend="eager", fullgraph=True)
+print(torch.equal(compiled(q), onepass.attention(q, q, q)))
+"""
+    assert output_of(start_python(code)) == "True"
