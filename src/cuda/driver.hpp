@@ -72,13 +72,14 @@ inline void check(CUresult result, const char* what) {
 class OutsideCapture {
  public:
   OutsideCapture() {
-    check(driver().cuThreadExchangeStreamCaptureMode(&mode_), "relaxing the capture mode");
+    check(api_->cuThreadExchangeStreamCaptureMode(&mode_), "relaxing the capture mode");
   }
-  ~OutsideCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  ~OutsideCapture() { api_->cuThreadExchangeStreamCaptureMode(&mode_); }
   OutsideCapture(const OutsideCapture&) = delete;
   OutsideCapture& operator=(const OutsideCapture&) = delete;
 
  private:
+  const Driver* api_ = &driver();
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 

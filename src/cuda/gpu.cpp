@@ -68,15 +68,15 @@ DeviceInfo describe_gpu(int index) {
 
 Gpu::Scope::Scope(const Gpu& gpu) {
   CUcontext current = nullptr;
-  check(driver().cuCtxGetCurrent(&current), "reading the current context");
+  check(api_->cuCtxGetCurrent(&current), "reading the current context");
   if (current == gpu.context_) return;
-  check(driver().cuCtxPushCurrent(gpu.context_), "making a GPU current");
+  check(api_->cuCtxPushCurrent(gpu.context_), "making a GPU current");
   pushed_ = true;
 }
 
 Gpu::Scope::~Scope() {
   CUcontext popped = nullptr;
-  if (pushed_) driver().cuCtxPopCurrent(&popped);
+  if (pushed_) api_->cuCtxPopCurrent(&popped);
 }
 
 Gpu& Gpu::at(int index) {

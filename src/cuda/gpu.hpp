@@ -39,6 +39,7 @@ class Gpu {
     Scope& operator=(const Scope&) = delete;
 
    private:
+    const Driver* api_ = &driver();
     bool pushed_ = false;
   };
 

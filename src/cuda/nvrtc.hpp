@@ -26,7 +26,7 @@ struct Nvrtc {
   std::filesystem::path path;
   CudaVersion version;
 
-#define ONEPASS_DECLARE(name) std::add_pointer_t<decltype(::name)> name = nullptr;
+#define ONEPASS_DECLARE(name) std::add_pointer_t<decltype(::name)> name{};  // NOLINT(*-parentheses)
   ONEPASS_NVRTC_FUNCTIONS(ONEPASS_DECLARE)
 #undef ONEPASS_DECLARE
 };

@@ -1,0 +1,29 @@
+// Lets clang-tidy read the kernels with no CUDA toolkit. It stands in for what NVRTC predefines,
+// and for the text that the host puts before a kernel.
+#include <__clang_cuda_builtin_vars.h>
+
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
+#define __global__ __attribute__((global))
+#define __shared__ __attribute__((shared))
+#define __grid_constant__ __attribute__((grid_constant))
+#define __launch_bounds__(...) __attribute__((launch_bounds(__VA_ARGS__)))
+
+#pragma clang force_cuda_host_device begin  // As NVRTC's -default-device.
+
+unsigned long long __cvta_generic_to_shared(const void* pointer);
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+
+#include "cuda/kernels/forward_config.cuh"
+
+namespace onepass::cuda {
+
+constexpr ForwardConfig kForward{.head_dim = 128, .value_dim = 128, .softcap = true, .alibi = true};
+
+template <int kRowsAreDepth, int kResults, typename Left>
+void wgmma(float (&results)[kResults], const Left& left, unsigned long long right, bool accumulate);
+
+}  // namespace onepass::cuda
+
+#include "cuda/kernels/sm90/forward.cuh"
+
+#pragma clang force_cuda_host_device end
