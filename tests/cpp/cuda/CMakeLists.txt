@@ -1,8 +1,6 @@
 if(NOT ONEPASS_CUDA_HEADERS)
   return()
 endif()
-find_package(GTest REQUIRED)
-include(GoogleTest)
 
 # NVIDIA's wheels and toolkits both keep NVRTC in lib/, beside its header's folder.
 list(GET ONEPASS_CUDA_HEADERS -1 nvrtc_headers)
@@ -13,6 +11,7 @@ function(onepass_add_cuda_tests name)
   target_include_directories(${name} SYSTEM PRIVATE ${ONEPASS_CUDA_HEADERS})
   target_compile_definitions(${name} PRIVATE ONEPASS_NVRTC_FOLDER="${nvrtc_headers}/../lib")
   target_link_libraries(${name} PRIVATE onepass GTest::gmock_main)
+  target_compile_options(${name} PRIVATE -O0)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST)
 endfunction()
 
