@@ -13,7 +13,7 @@ SOURCES := pyproject.toml CMakeLists.txt \
 # PyTorch holds the demo's arrays on a GPU. Without a GPU, the demo spares you its download.
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU' | grep -v '^0')
 
-.PHONY: demo test test-cpp test-python lint bench configure clean
+.PHONY: demo test test-cpp test-python lint bench clean
 .NOTPARALLEL:
 
 demo: .venv/has-onepass $(if $(HAS_GPU),.venv/has-gpu)
@@ -21,22 +21,20 @@ demo: .venv/has-onepass $(if $(HAS_GPU),.venv/has-gpu)
 
 test: test-cpp test-python
 
-test-cpp: configure
+# The test group brings NVIDIA's wheels, whose headers serve where there is no CUDA toolkit.
+test-cpp: .venv/has-test
+	"$(BIN)/cmake" --preset release -G Ninja -DCMAKE_PREFIX_PATH="$(SITE_PACKAGES)"
 	"$(BIN)/cmake" --build --preset release --parallel $(JOBS)
 	"$(BIN)/ctest" --preset release --parallel $(JOBS)
 
 test-python: .venv/has-onepass .venv/has-test
 	"$(BIN)/python" -m pytest $(ARGS)
 
-lint: configure .venv/has-onepass .venv/has-lint
+lint: .venv/has-onepass .venv/has-lint
 	.ci/lint
 
 bench: .venv/has-onepass .venv/has-bench
 	"$(BIN)/python" -m bench $(ARGS)
-
-# The test group brings NVIDIA's wheels, whose headers serve where there is no CUDA toolkit.
-configure: .venv/has-test
-	"$(BIN)/cmake" --preset release -G Ninja -DCMAKE_PREFIX_PATH="$(SITE_PACKAGES)"
 
 clean:
 	rm -rf .venv build

@@ -59,7 +59,8 @@ def first_call_seconds() -> dict[str, float]:
                 subprocess.check_output(
                     [sys.executable, "-m", __name__],
                     cwd=Path(__file__).parent.parent,
-                    env={**os.environ, "ONEPASS_CACHE_DIR": cache},
+                    # NVRTC may keep a cache of its own, which would hide the compilation.
+                    env={**os.environ, "ONEPASS_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"},
                 )
             )
             for state in ("new_kernel", "disk_cache")

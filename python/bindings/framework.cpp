@@ -102,13 +102,14 @@ Tensor Arrays::view_exported(const char* name, nb::handle array) {
   const auto [exported, holds_bfloat16] =
       nb::cast<std::pair<nb::ndarray<nb::ro>, bool>>(framework_.export_array(name, array));
   exported_.push_back(exported);
-  return tensor_of(name, array,
-                   {.data = const_cast<void*>(exported.data()),
-                    .device = {exported.device_type(), exported.device_id()},
-                    .ndim = static_cast<std::int32_t>(exported.ndim()),
-                    .dtype = holds_bfloat16 ? kBFloat16 : exported.dtype(),
-                    .shape = const_cast<std::int64_t*>(exported.shape_ptr()),
-                    .strides = const_cast<std::int64_t*>(exported.stride_ptr())});
+  return tensor_of(
+      name, array,
+      {.data = const_cast<void*>(exported.data()),
+       .device = {.device_type = exported.device_type(), .device_id = exported.device_id()},
+       .ndim = static_cast<std::int32_t>(exported.ndim()),
+       .dtype = holds_bfloat16 ? kBFloat16 : exported.dtype(),
+       .shape = const_cast<std::int64_t*>(exported.shape_ptr()),
+       .strides = const_cast<std::int64_t*>(exported.stride_ptr())});
 }
 
 std::optional<Tensor> Arrays::view_unless_none(const char* name, nb::handle array) {

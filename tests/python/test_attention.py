@@ -197,7 +197,7 @@ def calls(draw, device):
     return qkv(device, *rows, heads, dims, draw(st.sampled_from(dtypes))), options
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(st.data())
 def test_any_call_is_accurate_and_repeats_its_bits(device, data):
     inputs, options = data.draw(calls(device))

@@ -25,7 +25,7 @@ def layer(q, k, v):
 def test_changing_lengths_compile_once(device):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(layer, backend=counter, fullgraph=True, dynamic=True)
-    for tokens in (128, 196, 77):
+    for tokens in (130, 196, 77):
         inputs = qkv(device, (3, tokens), dims=(192, 128))
         torch.testing.assert_close(compiled(*inputs), layer(*inputs), rtol=0, atol=0)
     assert counter.frame_count == 1

@@ -5,16 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_tracing, _len_torch_dispatch_stack  # type: ignore[attr-defined]
+from torch._C import _is_tracing, _len_torch_dispatch_stack, _to_dlpack
 from torch.compiler import is_dynamo_compiling
-from torch.utils.dlpack import to_dlpack
 
 from onepass import _native
 
 
 def _export(name: str, tensor: Tensor) -> tuple[object, bool]:
     try:
-        return to_dlpack(tensor), False
+        return _to_dlpack(tensor), False
     except (BufferError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         raise TypeError(f"{name} must be a dense tensor on a CPU or GPU: {reason}") from None

@@ -23,7 +23,7 @@ def is_safetensors(path: Path) -> bool:
 
 def _read_npy(path: Path) -> Array:
     with path.open("rb") as file:
-        array = np.lib.format.read_array(file, allow_pickle=False)
+        array: Array = np.lib.format.read_array(file, allow_pickle=False)
     # The format has no name for bfloat16, so NumPy saves it as two untyped bytes.
     if array.dtype == np.dtype("V2"):
         return array.view(BFLOAT16)

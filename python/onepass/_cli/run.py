@@ -111,8 +111,8 @@ def _attend_on_gpu(device: str, arrays: dict[str, Array], options: dict[str, Any
             return upload(array.view(np.int16)).view(torch.bfloat16)
         return torch.tensor(array, device=device)
 
-    tensors = {name: upload(array) for name, array in arrays.items()}
-    out, lse = onepass.attention(**tensors, **options)  # type: ignore[arg-type]
+    tensors: dict[str, Any] = {name: upload(array) for name, array in arrays.items()}
+    out, lse = onepass.attention(**tensors, **options)
     return [out.view(torch.int16).cpu().numpy().view(arrays["q"].dtype), lse.cpu().numpy()]
 
 
@@ -125,7 +125,7 @@ def _looks_heads_first(q: Array, k: Array) -> bool:
 
 def main(arguments: argparse.Namespace) -> int:
     _check_outputs(arguments)
-    arrays = _read_inputs(arguments)
+    arrays: dict[str, Any] = _read_inputs(arguments)
     q, k = arrays["q"], arrays["k"]
     device = _choose_device(arguments.device, q)
     options: dict[str, Any] = {name: getattr(arguments, name) for name in OPTIONS}
@@ -134,7 +134,7 @@ def main(arguments: argparse.Namespace) -> int:
     hint = f"; {HEADS_FIRST_HINT}" if suspect else ""
     try:
         if device == "cpu":
-            out, lse = onepass.attention(**(arrays | options))
+            out, lse = onepass.attention(**arrays, **options)
         else:
             out, lse = _attend_on_gpu(device, arrays, options)
     except ValueError as error:
