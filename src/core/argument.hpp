@@ -72,6 +72,12 @@ class Argument {
             name_, " must be float32, float16 or bfloat16, but is ", dtype());
   }
 
+  void require_index_vector() const {
+    require(dtype() == DType::kInt32 || dtype() == DType::kInt64, name_,
+            " must be int32 or int64, but is ", dtype());
+    require(rank() == 1, name_, " must have one axis, but has shape ", shape());
+  }
+
   /// `meaning` says in words where the expected sizes come from.
   void require_shape(std::initializer_list<std::int64_t> expected, const char* meaning) const {
     const ShapeText actual = shape();

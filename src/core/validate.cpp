@@ -46,10 +46,6 @@ void require_rows_of(const Argument& tensor, const Argument& model, std::int64_t
 }
 
 IndexView index_view(const Argument& indices) {
-  require(indices.dtype() == DType::kInt32 || indices.dtype() == DType::kInt64, indices.name(),
-          " must be int32 or int64, but is ", indices.dtype());
-  require(indices.rank() == 1, indices.name(), " must have one axis, but has shape ",
-          indices.shape());
   return {.data = indices.data(), .stride = indices.stride(-1), .dtype = indices.dtype()};
 }
 
@@ -179,7 +175,9 @@ class Validator {
     if (side.starts) {
       require(rows.rank() == 3, rows.name(), " must be (tokens, heads, dim) since ",
               side.starts_name, " is given, but has shape ", rows.shape());
-      count = input(side.starts_name, *side.starts).size(-1) - 1;
+      const Argument starts = input(side.starts_name, *side.starts);
+      starts.require_index_vector();
+      count = starts.size(-1) - 1;
       require(count >= 0, side.starts_name, " must have batch + 1 entries, but has none");
     } else {
       require(rows.rank() == 4, rows.name(), " must be (batch, tokens, heads, dim), or (tokens, ",
@@ -198,8 +196,9 @@ class Validator {
     if (side.starts) sequences.starts = index_view({side.starts_name, *side.starts, device_});
     if (side.used) {
       const Argument used = input(side.used_name, *side.used);
-      sequences.used = index_view(used);
+      used.require_index_vector();
       used.require_shape({count}, "(batch)");
+      sequences.used = index_view(used);
     }
     if (device_.kind == DeviceKind::kCpu) require_lengths_in_range(side, sequences, count);
     return sequences;

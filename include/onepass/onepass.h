@@ -1,0 +1,96 @@
+/* The C API, in C99. It mirrors problem.hpp and attention.hpp, which define each field's meaning.
+ * Every function is safe to call from many threads. */
+#ifndef ONEPASS_ONEPASS_H_
+#define ONEPASS_ONEPASS_H_
+
+/* NOLINTBEGIN(modernize-*, readability-identifier-naming, performance-enum-size): this is C. */
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum onepass_status {
+  ONEPASS_OK = 0,
+  ONEPASS_INVALID_ARGUMENT = 1, /* The call breaks a rule. Nothing was written. */
+  ONEPASS_UNSUPPORTED = 2,      /* This device cannot serve the call. Nothing was written. */
+  ONEPASS_UNAVAILABLE = 3,      /* A driver or library is missing. */
+  ONEPASS_INTERNAL = 4          /* The driver or the kernel compiler failed, or memory ran out. */
+} onepass_status;
+
+enum { ONEPASS_FLOAT32, ONEPASS_FLOAT16, ONEPASS_BFLOAT16, ONEPASS_INT32, ONEPASS_INT64 };
+enum { ONEPASS_CPU, ONEPASS_CUDA };
+enum { ONEPASS_BOTTOM_RIGHT, ONEPASS_TOP_LEFT };
+
+/* A view of the caller's memory. An optional tensor is absent if it has no data and rank 0. */
+typedef struct onepass_tensor {
+  void* data;
+  int32_t dtype;       /* ONEPASS_FLOAT32, ... */
+  int32_t device_kind; /* ONEPASS_CPU or ONEPASS_CUDA */
+  int32_t device_index;
+  int32_t rank;
+  int64_t shape[4];
+  int64_t strides[4]; /* In elements. */
+} onepass_tensor;
+
+/* Start from onepass_problem_init. */
+typedef struct onepass_problem {
+  uint32_t
+      size; /* Set by onepass_problem_init, so that a problem without its defaults is refused. */
+
+  onepass_tensor q;
+  onepass_tensor k;
+  onepass_tensor v;
+  onepass_tensor out;
+
+  /* These tensors are optional. */
+  onepass_tensor lse;
+  onepass_tensor cu_seqlens_q;
+  onepass_tensor cu_seqlens_k;
+  onepass_tensor seqused_q;
+  onepass_tensor seqused_k;
+  onepass_tensor alibi_slopes;
+  onepass_tensor sinks;
+
+  bool causal;
+  int32_t alignment;    /* ONEPASS_BOTTOM_RIGHT or ONEPASS_TOP_LEFT */
+  int64_t window_left;  /* Negative: no bound. */
+  int64_t window_right; /* Negative: no bound. */
+  int64_t chunk;        /* 0: no chunks. */
+
+  const float* scale; /* In host memory. NULL: 1 / sqrt(q's head size). */
+  float softcap;      /* 0: no cap. */
+} onepass_problem;
+
+/* All zeros are the defaults. */
+typedef struct onepass_execution {
+  void* stream;    /* CUDA: a cudaStream_t of the tensors' device. */
+  void* workspace; /* On the tensors' device. See onepass_workspace_bytes. */
+  size_t workspace_bytes;
+  int32_t threads; /* CPU: how many threads to use. 0: OpenMP's setting. */
+} onepass_execution;
+
+/* Sets every field to its default: no tensors, no mask and the usual scale. */
+void onepass_problem_init(onepass_problem* problem);
+
+/* Stores in *bytes how much workspace onepass_attention needs for this problem. */
+onepass_status onepass_workspace_bytes(const onepass_problem* problem, size_t* bytes);
+
+/* Fills out and lse. execution may be NULL. On CUDA the work is queued on the stream. */
+onepass_status onepass_attention(const onepass_problem* problem,
+                                 const onepass_execution* execution);
+
+/* Why this thread's latest failed call failed. The text lasts until its next failure. */
+const char* onepass_last_error(void);
+
+/* Such as "0.1.0". */
+const char* onepass_version(void);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*, readability-identifier-naming, performance-enum-size) */
+
+#endif /* ONEPASS_ONEPASS_H_ */

@@ -1,0 +1,118 @@
+// The C API: its structs become a `Problem`, and exceptions become status codes.
+#include <array>
+#include <cstdio>
+#include <exception>
+#include <optional>
+
+#include "core/errors.hpp"
+#include "onepass/attention.hpp"
+#include "onepass/onepass.h"
+#include "onepass/system.hpp"
+
+namespace onepass {
+namespace {
+
+template <typename Enum>
+constexpr bool same(int constant, Enum value) {
+  return constant == static_cast<int>(value);
+}
+
+// The constants cross by a cast.
+static_assert(same(ONEPASS_INVALID_ARGUMENT, ErrorCode::kInvalidArgument) &&
+              same(ONEPASS_UNSUPPORTED, ErrorCode::kUnsupported) &&
+              same(ONEPASS_UNAVAILABLE, ErrorCode::kUnavailable) &&
+              same(ONEPASS_INTERNAL, ErrorCode::kInternal));
+static_assert(same(ONEPASS_FLOAT32, DType::kFloat32) && same(ONEPASS_FLOAT16, DType::kFloat16) &&
+              same(ONEPASS_BFLOAT16, DType::kBFloat16) && same(ONEPASS_INT32, DType::kInt32) &&
+              same(ONEPASS_INT64, DType::kInt64));
+static_assert(same(ONEPASS_CPU, DeviceKind::kCpu) && same(ONEPASS_CUDA, DeviceKind::kCuda));
+static_assert(same(ONEPASS_BOTTOM_RIGHT, Alignment::kBottomRight) &&
+              same(ONEPASS_TOP_LEFT, Alignment::kTopLeft));
+
+/// Of a fixed size, so that reporting a lack of memory needs none.
+thread_local std::array<char, 4096> last_error{};
+
+Tensor tensor_from(const onepass_tensor& tensor) {
+  return {.data = tensor.data,
+          .dtype = static_cast<DType>(tensor.dtype),
+          .device = {static_cast<DeviceKind>(tensor.device_kind), tensor.device_index},
+          .rank = tensor.rank,
+          .shape = std::to_array(tensor.shape),
+          .strides = std::to_array(tensor.strides)};
+}
+
+std::optional<Tensor> optional_from(const onepass_tensor& tensor) {
+  if (tensor.data == nullptr && tensor.rank == 0) return std::nullopt;
+  return tensor_from(tensor);
+}
+
+Problem problem_from(const onepass_problem* problem) {
+  require(problem != nullptr, "problem must not be NULL");
+  require(problem->size == sizeof *problem,
+          "problem must be set up by onepass_problem_init, with this version's onepass.h");
+  return {.q = tensor_from(problem->q),
+          .k = tensor_from(problem->k),
+          .v = tensor_from(problem->v),
+          .out = tensor_from(problem->out),
+          .lse = optional_from(problem->lse),
+          .cu_seqlens_q = optional_from(problem->cu_seqlens_q),
+          .cu_seqlens_k = optional_from(problem->cu_seqlens_k),
+          .seqused_q = optional_from(problem->seqused_q),
+          .seqused_k = optional_from(problem->seqused_k),
+          .mask = {.causal = problem->causal,
+                   .window_left = problem->window_left,
+                   .window_right = problem->window_right,
+                   .chunk = problem->chunk,
+                   .alignment = static_cast<Alignment>(problem->alignment)},
+          .scale = problem->scale != nullptr ? std::optional(*problem->scale) : std::nullopt,
+          .softcap = problem->softcap,
+          .alibi_slopes = optional_from(problem->alibi_slopes),
+          .sinks = optional_from(problem->sinks)};
+}
+
+Execution execution_from(const onepass_execution* execution) {
+  if (execution == nullptr) return {};
+  require(execution->workspace != nullptr || execution->workspace_bytes == 0,
+          "workspace is NULL, but workspace_bytes is not 0");
+  return {.stream = execution->stream,
+          .workspace = {static_cast<std::byte*>(execution->workspace), execution->workspace_bytes},
+          .threads = execution->threads};
+}
+
+template <typename Action>
+onepass_status status_of(const Action& action) noexcept {
+  try {
+    action();
+    return ONEPASS_OK;
+  } catch (const std::exception& exception) {
+    std::snprintf(last_error.data(), last_error.size(), "%s", exception.what());
+    const auto* error = dynamic_cast<const Error*>(&exception);
+    return error != nullptr ? static_cast<onepass_status>(error->code()) : ONEPASS_INTERNAL;
+  }
+}
+
+}  // namespace
+}  // namespace onepass
+
+void onepass_problem_init(onepass_problem* problem) {
+  if (problem != nullptr)
+    *problem = {.size = sizeof *problem, .window_left = -1, .window_right = -1};
+}
+
+onepass_status onepass_workspace_bytes(const onepass_problem* problem, size_t* bytes) {
+  return onepass::status_of([&] {
+    onepass::require(bytes != nullptr, "bytes must not be NULL");
+    *bytes = onepass::workspace_bytes(onepass::problem_from(problem));
+  });
+}
+
+onepass_status onepass_attention(const onepass_problem* problem,
+                                 const onepass_execution* execution) {
+  return onepass::status_of([&] {
+    onepass::attention(onepass::problem_from(problem), onepass::execution_from(execution));
+  });
+}
+
+const char* onepass_last_error(void) { return onepass::last_error.data(); }
+
+const char* onepass_version(void) { return onepass::version(); }

@@ -1,0 +1,40 @@
+add_subdirectory(${PROJECT_SOURCE_DIR}/examples examples)
+
+if(NOT ONEPASS_PYTHON)
+  # The examples again, as a separate project that finds the installed package.
+  string(TOUPPER "${CMAKE_BUILD_TYPE}" type)
+  set(prefix ${CMAKE_CURRENT_BINARY_DIR}/prefix)
+  add_test(NAME Package.Installs
+    COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --prefix ${prefix})
+  add_test(NAME Package.ServesAnotherProject
+    COMMAND ${CMAKE_CTEST_COMMAND}
+      --build-and-test ${PROJECT_SOURCE_DIR}/examples ${CMAKE_CURRENT_BINARY_DIR}/consumer
+      --build-generator ${CMAKE_GENERATOR} --build-makeprogram ${CMAKE_MAKE_PROGRAM}
+      --build-options -DCMAKE_PREFIX_PATH=${prefix} -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}
+                      "-DCMAKE_EXE_LINKER_FLAGS=${CMAKE_CXX_FLAGS_${type}}"
+      --test-command ${CMAKE_CTEST_COMMAND} --no-tests=error)
+  set_tests_properties(Package.Installs PROPERTIES FIXTURES_SETUP installed)
+  set_tests_properties(Package.ServesAnotherProject PROPERTIES FIXTURES_REQUIRED installed)
+endif()
+
+find_package(GTest CONFIG QUIET)
+if(NOT TARGET GTest::gmock_main)
+  message(WARNING "GoogleTest with GoogleMock was not found, so the C++ unit tests are skipped. "
+    "The examples and the conformance suite still run. To get it, install libgmock-dev (Debian, "
+    "Ubuntu), gmock-devel (Fedora) or gmock (conda-forge).")
+  add_test(NAME Example.SelfTest COMMAND self_test)
+  add_test(NAME UnitTests.NeedGoogleTest COMMAND ${CMAKE_COMMAND} -E echo "GoogleTest not found")
+  set_tests_properties(UnitTests.NeedGoogleTest PROPERTIES SKIP_REGULAR_EXPRESSION "not found")
+  return()
+endif()
+
+include(GoogleTest)
+add_executable(core_tests
+  c_api_test.cpp conformance_test.cpp cpu_test.cpp planner_test.cpp validate_test.cpp)
+target_include_directories(core_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(core_tests PRIVATE onepass GTest::gmock_main)
+# The work is done in the library. Optimising the tests' macros would double their build time.
+target_compile_options(core_tests PRIVATE -O0)
+gtest_discover_tests(core_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+
+add_subdirectory(cuda)

@@ -1,0 +1,118 @@
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <optional>
+#include <thread>
+
+#include "conformance/compare.hpp"
+#include "conformance/fixture.hpp"
+#include "onepass/onepass.h"
+
+namespace onepass::conformance {
+namespace {
+
+using testing::HasSubstr;
+
+onepass_tensor to_c(const std::optional<Tensor>& tensor) {
+  if (!tensor) return {};
+  onepass_tensor result{
+      .data = tensor->data, .dtype = static_cast<int>(tensor->dtype), .rank = tensor->rank};
+  std::copy(tensor->shape.begin(), tensor->shape.end(), result.shape);
+  std::copy(tensor->strides.begin(), tensor->strides.end(), result.strides);
+  return result;
+}
+
+/// Leaves the mask and the scale at their defaults.
+onepass_problem tensors_to_c(const Problem& problem) {
+  onepass_problem result;
+  onepass_problem_init(&result);
+  result.q = to_c(problem.q);
+  result.k = to_c(problem.k);
+  result.v = to_c(problem.v);
+  result.out = to_c(problem.out);
+  result.lse = to_c(problem.lse);
+  result.cu_seqlens_q = to_c(problem.cu_seqlens_q);
+  result.cu_seqlens_k = to_c(problem.cu_seqlens_k);
+  result.seqused_q = to_c(problem.seqused_q);
+  result.seqused_k = to_c(problem.seqused_k);
+  result.alibi_slopes = to_c(problem.alibi_slopes);
+  result.sinks = to_c(problem.sinks);
+  return result;
+}
+
+TEST(CApi, HasTheDefaultsOfTheCppApi) {
+  const Case description;
+  const Fixture fixture(description);
+  const onepass_problem problem = tensors_to_c(fixture.problem);
+  std::size_t bytes = 1;
+  ASSERT_EQ(onepass_workspace_bytes(&problem, &bytes), ONEPASS_OK);
+  EXPECT_EQ(bytes, 0);
+  ASSERT_EQ(onepass_attention(&problem, nullptr), ONEPASS_OK);
+  EXPECT_EQ(compare(fixture.problem), "");
+}
+
+TEST(CApi, PassesOnEveryField) {
+  for (int seed = 0; seed < 40; ++seed) {
+    const Case description = random_case(seed);
+    const Fixture fixture(description);
+    onepass_problem problem = tensors_to_c(fixture.problem);
+    const Mask& mask = description.mask;
+    problem.causal = mask.causal;
+    problem.alignment =
+        mask.alignment == Alignment::kTopLeft ? ONEPASS_TOP_LEFT : ONEPASS_BOTTOM_RIGHT;
+    problem.window_left = mask.window_left;
+    problem.window_right = mask.window_right;
+    problem.chunk = mask.chunk;
+    if (description.scale) problem.scale = &*description.scale;
+    problem.softcap = description.softcap;
+    const onepass_execution execution{.threads = 1};
+    ASSERT_EQ(onepass_attention(&problem, &execution), ONEPASS_OK) << onepass_last_error();
+    EXPECT_EQ(compare(fixture.problem), "") << "seed " << seed;
+  }
+}
+
+void expect_refused(onepass_status status, const char* message) {
+  EXPECT_EQ(status, ONEPASS_INVALID_ARGUMENT) << message;
+  EXPECT_THAT(onepass_last_error(), HasSubstr(message));
+}
+
+TEST(CApi, TurnsMistakesIntoAStatusAndAMessage) {
+  const Case description;
+  const Fixture fixture(description);
+  const onepass_problem good = tensors_to_c(fixture.problem);
+  expect_refused(onepass_attention(nullptr, nullptr), "problem must not be NULL");
+  expect_refused(onepass_workspace_bytes(&good, nullptr), "bytes must not be NULL");
+  const onepass_execution no_memory{.workspace_bytes = 8};
+  expect_refused(onepass_attention(&good, &no_memory), "workspace is NULL");
+
+  onepass_problem bad{};
+  expect_refused(onepass_attention(&bad, nullptr), "onepass_problem_init");
+  bad = good;
+  bad.q.dtype = 99;
+  expect_refused(onepass_attention(&bad, nullptr), "but is an unknown type");
+  bad = good;
+  bad.q.device_kind = 99;
+  expect_refused(onepass_attention(&bad, nullptr), "q's device");
+  bad = good;
+  bad.alignment = 99;
+  expect_refused(onepass_attention(&bad, nullptr), "alignment");
+  bad = good;
+  bad.lse.rank = 0;
+  expect_refused(onepass_attention(&bad, nullptr), "lse must have shape");
+}
+
+TEST(CApi, KeepsEachThreadsErrorApart) {
+  expect_refused(onepass_attention(nullptr, nullptr), "problem must not be NULL");
+  std::thread([] {
+    EXPECT_STREQ(onepass_last_error(), "");
+    expect_refused(onepass_workspace_bytes(nullptr, nullptr), "bytes must not be NULL");
+  }).join();
+  EXPECT_THAT(onepass_last_error(), HasSubstr("problem must not be NULL"));
+}
+
+TEST(CApi, ReportsTheVersion) {
+  EXPECT_THAT(onepass_version(), testing::MatchesRegex("[0-9]+\\.[0-9]+\\.[0-9]+"));
+}
+
+}  // namespace
+}  // namespace onepass::conformance

@@ -1,0 +1,202 @@
+// The conformance suite passes everywhere, and would notice if it should not.
+#include <gmock/gmock.h>
+
+#include <functional>
+#include <ostream>
+#include <set>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "api/dispatch.hpp"
+#include "conformance/case.hpp"
+#include "conformance/suite.hpp"
+#include "core/elements.hpp"
+#include "core/errors.hpp"
+#include "onepass/check.hpp"
+
+namespace onepass::conformance {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+
+struct Target {
+  std::string name;
+  const Backend* backend;
+  Device device;
+  std::string unavailable;
+
+  friend std::ostream& operator<<(std::ostream& text, const Target& target) {
+    return text << target.name;
+  }
+};
+
+std::vector<Target> targets() {
+  std::vector<Target> all;
+  for (const Backend* backend : cpu::supported_backends()) {
+    all.push_back({.name = backend->info().devices.front().architecture, .backend = backend});
+  }
+  const BackendInfo cuda = cuda::backend().info();
+  if (cuda.devices.empty()) all.push_back({.name = "cuda", .unavailable = cuda.unavailable});
+  for (const DeviceInfo& gpu : cuda.devices) {
+    all.push_back(
+        {concat("cuda", gpu.device.index), &cuda::backend(), gpu.device, gpu.unavailable});
+  }
+  return all;
+}
+
+using EveryDevice = testing::TestWithParam<Target>;
+
+TEST_P(EveryDevice, PassesTheConformanceSuite) {
+  const Target& target = GetParam();
+  if (!target.unavailable.empty()) GTEST_SKIP() << target.unavailable;
+  const std::vector<DType> dtypes = target.backend->info().dtypes;
+  for (const Case& description : all_cases()) {
+    const bool is_served = testing::Value(dtypes, testing::Contains(description.dtype));
+    const CheckResult result = run(description.name, *target.backend, target.device);
+    EXPECT_EQ(result.verdict, is_served ? Verdict::kPassed : Verdict::kSkipped)
+        << description.name << ": " << result.detail;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Conformance, EveryDevice, testing::ValuesIn(targets()),
+                         testing::PrintToStringParamName());
+
+TEST(Suite, NamesAreUnique) {
+  const std::vector<std::string> names = check_cases();
+  EXPECT_EQ(std::set(names.begin(), names.end()).size(), names.size());
+}
+
+TEST(Suite, RefusesAnUnknownName) {
+  EXPECT_THAT([] { check("nonsense", {}); }, testing::ThrowsMessage<Error>(HasSubstr("nonsense")));
+}
+
+TEST(Suite, NeedsFewKindsOfGpuKernel) {
+  std::set<std::tuple<DType, int, int, bool, bool>> kinds;
+  for (const Case& each : all_cases()) {
+    if (each.dtype == DType::kFloat32) continue;
+    kinds.emplace(each.dtype, each.head_dim, each.value_dim, each.softcap > 0,
+                  each.alibi != Slopes::kNone);
+  }
+  EXPECT_LE(kinds.size(), 50);
+}
+
+/// The CPU back end with a fault.
+class Faulty final : public Backend {
+ public:
+  using Forward = std::function<void(Call)>;
+
+  explicit Faulty(Forward forward) : forward_(std::move(forward)) {}
+
+  [[nodiscard]] BackendInfo info() const override { return cpu::backend().info(); }
+  [[nodiscard]] std::size_t workspace_bytes(const Call& /*call*/) const override { return 0; }
+  void forward(const Call& call, const Execution& /*execution*/) const override { forward_(call); }
+  [[nodiscard]] std::shared_ptr<std::byte> allocate(int device, std::size_t bytes) const override {
+    return cpu::backend().allocate(device, bytes);
+  }
+  void copy(int device, void* to, const void* from, std::size_t bytes) const override {
+    cpu::backend().copy(device, to, from, bytes);
+  }
+
+ private:
+  Forward forward_;
+};
+
+void compute(const Call& call) { cpu::backend().forward(call, {}); }
+
+std::string failure_of(const std::string& name, const Faulty::Forward& forward) {
+  const CheckResult result = run(name, Faulty(forward), {});
+  EXPECT_EQ(result.verdict, Verdict::kFailed) << name;
+  return result.detail;
+}
+
+TEST(Suite, LocatesOneWrongElement) {
+  const std::string detail = failure_of("layout/separate_qkv/bfloat16", [](const Call& call) {
+    compute(call);
+    auto* row = call.out.row<std::uint16_t>(1, 70, 2);
+    row[5] = narrow_bfloat16(widen_bfloat16(row[5]) + 0.03F);
+  });
+  EXPECT_THAT(detail,
+              AllOf(HasSubstr("sequence 1, token 70, head 2, dim 5"), HasSubstr("1 of 1200 rows")));
+}
+
+TEST(Suite, CatchesAScaleThatIsSlightlyOff) {
+  const auto fault = [](Call call) {
+    call.scores.scale *= 1.0001F;
+    compute(call);
+  };
+  EXPECT_THAT(failure_of("head_size/128/bfloat16", fault), HasSubstr("lse: error"));
+  EXPECT_THAT(failure_of("head_size/128/float32", fault), HasSubstr("out: error"));
+}
+
+TEST(Suite, CatchesAWindowThatIsOneKeyTooWide) {
+  const auto fault = [](Call call) {
+    ++call.visibility.left;
+    compute(call);
+  };
+  EXPECT_THAT(failure_of("mask/window_300/bfloat16", fault), HasSubstr("out: error"));
+}
+
+TEST(Suite, StaysSharpForExtremeScores) {
+  const auto fault = [](const Call& call) {
+    compute(call);
+    auto* row = call.out.row<std::uint16_t>(0, 3, call.batch.heads - 1);
+    write_float(row, call.dtype, 0, read_float(row, call.dtype, 0) + 0.1F);
+  };
+  for (const Case& each : all_cases()) {
+    const bool has_unit_values = !each.v && each.dtype != DType::kFloat32;
+    if (each.name.starts_with("extreme/") && each.head_dim == 64 && has_unit_values &&
+        each.queries.used[0] > 3) {
+      EXPECT_THAT(failure_of(each.name, fault), HasSubstr("out: error"));
+    }
+  }
+}
+
+TEST(Suite, CatchesUnwrittenPadding) {
+  const auto fault = [](Call call) {
+    call.batch.queries.tokens -= 2;
+    compute(call);
+  };
+  EXPECT_THAT(failure_of("batch/rows_after_the_last_sequence/bfloat16", fault),
+              HasSubstr("padding row 98"));
+}
+
+TEST(Suite, CatchesAReadOfUnusedKeys) {
+  const auto fault = [](Call call) {
+    call.batch.keys.used = {};
+    compute(call);
+  };
+  EXPECT_THAT(failure_of("batch/used_lengths/bfloat16", fault), HasSubstr("got nan"));
+}
+
+TEST(Suite, CatchesStrayWrites) {
+  for (const int element : {-1, 64}) {  // In the guard band, and in the gap after a row.
+    const auto fault = [&](const Call& call) {
+      compute(call);
+      call.out.row<float>(0, 0, 0)[element] = 0;
+    };
+    EXPECT_THAT(failure_of("layout/outputs_odd_gaps/float32", fault),
+                HasSubstr(concat("stray write changed byte ", 4 * element)));
+  }
+}
+
+TEST(Suite, CatchesBitsThatVary) {
+  int runs = 0;
+  const auto fault = [&](const Call& call) {
+    compute(call);
+    *call.out.row<std::uint32_t>(0, 0, 0) ^= runs++;
+  };
+  EXPECT_THAT(failure_of("head_size/64/float32", fault), HasSubstr("second run differs"));
+}
+
+TEST(Suite, SkipsWithTheBackEndsReason) {
+  const Faulty backend([](const Call&) { fail(ErrorCode::kUnsupported, "no float32 here"); });
+  const CheckResult result = run("head_size/64/float32", backend, {});
+  EXPECT_EQ(result.verdict, Verdict::kSkipped);
+  EXPECT_EQ(result.detail, "no float32 here");
+}
+
+}  // namespace
+}  // namespace onepass::conformance
