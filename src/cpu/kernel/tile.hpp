@@ -17,10 +17,16 @@ struct Tile {
 };
 static_assert(sizeof(Tile) <= sizeof(Scratch) && alignof(Tile) <= alignof(Scratch));
 
-/// Blocks start at multiples of `kBlockKeys` whatever the item, so a slab's result does not depend
-/// on which others share its tile.
-inline Range block_from(int key, Range keys) {
-  return {.begin = key, .end = lesser(round_up(key + 1, kBlockKeys), keys.end)};
+/// Decoding waits on memory, and short blocks spread its prefetches among the arithmetic.
+inline int block_size(const WorkItem& item, int heads) {
+  const bool is_decoding = item.sequence.queries.length <= 8 / heads;
+  return is_decoding ? 16 : kBlockKeys;
+}
+
+/// Blocks start at multiples of `size` whatever the item, so a slab's result does not depend on
+/// which others share its tile.
+inline Range block_from(int key, int size, Range keys) {
+  return {.begin = key, .end = lesser(round_up(key + 1, size), keys.end)};
 }
 
 inline void forward(const Call& call, const Planner& planner, const WorkItem& item,
@@ -33,10 +39,11 @@ inline void forward(const Call& call, const Planner& planner, const WorkItem& it
 
   const Rows k(call.k, call.dtype, call.head_dim, item.sequence.keys);
   const Rows v(call.v, call.dtype, call.value_dim, item.sequence.keys);
+  const int size = block_size(item, planner.tile.heads);
   KeyBlock& block = tile.block;
-  block.keys = block_from(item.keys.begin, item.keys);
+  block.keys = block_from(item.keys.begin, size, item.keys);
   while (!block.keys.empty()) {
-    const Range next = block_from(block.keys.end, item.keys);
+    const Range next = block_from(block.keys.end, size, item.keys);
     k.read(block.keys, item.kv_head, block.k, next);
     v.read(block.keys, item.kv_head, block.v, next);
     for (Slab& slab : slabs) slab.attend(block);
