@@ -26,8 +26,8 @@ def _read_npy(path: Path) -> Array:
         array: Array = np.lib.format.read_array(file, allow_pickle=False)
     # The format has no name for bfloat16, so NumPy saves it as two untyped bytes.
     if array.dtype == np.dtype("V2"):
-        return array.view(BFLOAT16)
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+        array = array.view(BFLOAT16)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
 def read_all(path: Path) -> dict[str, Array]:
