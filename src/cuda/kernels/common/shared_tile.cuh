@@ -15,6 +15,14 @@ struct alignas(1024) SharedTile {
 
   Words<4> chunks[kPanels][kRows][8];
 
+  /// One warp sets every element to zero.
+  void clear() {
+#pragma unroll 1
+    for (int row = lane_index() / 8; row < kRows; row += kWarpThreads / 8) {
+      for (auto& panel : chunks) panel[row][lane_index() % 8] = {};
+    }
+  }
+
   /// Where this lane points when its warp loads 16 rows by 16 columns, as one step of an operand.
   [[nodiscard]] unsigned step_address(unsigned first_row, unsigned step) const {
     const unsigned lane = lane_index();

@@ -23,7 +23,15 @@ struct Box {
 /// explains the coordinates.
 template <typename Tile>
 void load_async(Tile& tile, Barrier& filled, const TensorMap& map, const Box& box, int rows) {
-  const int count = lesser(box.tokens.size(), box.max_tokens);
+  const int count = uniform(lesser(box.tokens.size(), box.max_tokens));
+  if (count == 0) {
+    // For a box wholly outside its tensor, the copy engine would touch the tensor map's base.
+    tile.clear();
+    publish_to_async_units();
+    sync_warp();
+    filled.arrive();
+    return;
+  }
   const int end = box.span.first_row + box.tokens.begin + count;
   const int batch = box.span.batch;
   if (!elected()) return;
