@@ -41,7 +41,7 @@ FRAMEWORK = describe_torch()
 
 def _refuse_gradients(**tensors: object) -> None:
     for name, tensor in tensors.items():
-        if getattr(tensor, "requires_grad", False):
+        if isinstance(tensor, Tensor) and tensor.requires_grad:
             raise NotImplementedError(
                 f"{name} requires grad, but onepass has no backward pass yet: "
                 f"call it under torch.no_grad(), or pass {name}.detach()"
@@ -57,8 +57,8 @@ def attention(
 ) -> Any:  # fmt: skip
     if is_grad_enabled() and (
         q.requires_grad
-        or getattr(k, "requires_grad", False)
-        or getattr(v, "requires_grad", False)
+        or (isinstance(k, Tensor) and k.requires_grad)
+        or (isinstance(v, Tensor) and v.requires_grad)
         or not (alibi_slopes is None and sinks is None and out is None)
     ):
         _refuse_gradients(q=q, k=k, v=v, alibi_slopes=alibi_slopes, sinks=sinks, out=out)
