@@ -1,7 +1,7 @@
 /* The C API, in C99. It mirrors problem.hpp and attention.hpp, which define each field's meaning.
  * Every function is safe to call from many threads. */
-#ifndef ONEPASS_ONEPASS_H_
-#define ONEPASS_ONEPASS_H_
+#ifndef ONEPASS_ONEPASS_H
+#define ONEPASS_ONEPASS_H
 
 /* NOLINTBEGIN(modernize-*, readability-identifier-naming, performance-enum-size): this is C. */
 #include <stdbool.h>
@@ -93,4 +93,4 @@ const char* onepass_version(void);
 #endif
 /* NOLINTEND(modernize-*, readability-identifier-naming, performance-enum-size) */
 
-#endif /* ONEPASS_ONEPASS_H_ */
+#endif /* ONEPASS_ONEPASS_H */

@@ -169,8 +169,7 @@ std::vector<std::string> case_names() {
 
 CheckResult run(const std::string& name, const Backend& backend, Device device) {
   const std::vector<Case>& cases = all_cases();
-  const auto found =
-      std::find_if(cases.begin(), cases.end(), [&](const Case& each) { return each.name == name; });
+  const auto found = std::ranges::find(cases, name, &Case::name);
   require(found != cases.end(), "there is no conformance case named \"", name, "\"");
   try {
     std::string faults = Trial(*found, backend, device).faults();

@@ -81,9 +81,8 @@ class Argument {
   /// `meaning` says in words where the expected sizes come from.
   void require_shape(std::initializer_list<std::int64_t> expected, const char* meaning) const {
     const ShapeText actual = shape();
-    require(std::equal(expected.begin(), expected.end(), actual.sizes.begin(), actual.sizes.end()),
-            name_, " must have shape ", ShapeText{expected}, ", which is ", meaning, ", but has ",
-            actual);
+    require(std::ranges::equal(expected, actual.sizes), name_, " must have shape ",
+            ShapeText{expected}, ", which is ", meaning, ", but has ", actual);
   }
 
   void require_no_broadcast() const {

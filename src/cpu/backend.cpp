@@ -48,6 +48,20 @@ Scratch* scratch_for(int threads) {
   return scratch.get();
 }
 
+/// One thread's share. Items are numbered on through the runs.
+void take_items(Kernel& kernel, const Call& call, const Planner& planner,
+                std::atomic<Offset>& next_item, Scratch& scratch) {
+  Offset item = next_item++;
+  Offset run_start = 0;
+  for (int run = 0; run < planner.runs(); ++run) {
+    const Offset run_end = run_start + planner.items_in(run);
+    for (; item < run_end; item = next_item++) {
+      kernel(call, planner, planner.item(run, static_cast<int>(item - run_start)), scratch);
+    }
+    run_start = run_end;
+  }
+}
+
 class CpuBackend final : public Backend {
  public:
   CpuBackend(const char* instruction_set, Kernel* kernel)
@@ -68,21 +82,12 @@ class CpuBackend final : public Backend {
     const int allowed =
         lesser(execution.threads > 0 ? execution.threads : omp_get_max_threads(), kMaxThreads);
     const Planner planner = plan(call, allowed);
-    const Offset items = count_items(planner);
     Scratch* scratch = scratch_for(allowed);
     std::atomic<Offset> next_item = 0;
 
     // The team keeps its size even if there are fewer items: resizing it restarts threads.
-#pragma omp parallel num_threads(allowed) if (items > 1)
-    {
-      int run = 0;
-      Offset run_start = 0;
-      for (Offset index = next_item++; index < items; index = next_item++) {
-        while (index >= run_start + planner.items_in(run)) run_start += planner.items_in(run++);
-        kernel_(call, planner, planner.item(run, static_cast<int>(index - run_start)),
-                scratch[omp_get_thread_num()]);
-      }
-    }
+#pragma omp parallel num_threads(allowed) if (count_items(planner) > 1)
+    take_items(*kernel_, call, planner, next_item, scratch[omp_get_thread_num()]);
   }
 
   [[nodiscard]] std::shared_ptr<std::byte> allocate(int /*device*/,

@@ -14,7 +14,7 @@
 #define ONEPASS_PRAGMA_TEXT(text) _Pragma(#text)
 #define ONEPASS_PRAGMA(text) ONEPASS_PRAGMA_TEXT(text)
 
-#if !defined(ONEPASS_ISA_FEATURES)
+#ifndef ONEPASS_ISA_FEATURES
 #define ONEPASS_BEGIN_ISA
 #define ONEPASS_END_ISA
 #elif defined(__clang__)

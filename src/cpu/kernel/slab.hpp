@@ -81,9 +81,8 @@ class Slab {
       } else {
         const double peak = total_peak_[row];
         const double top = greater(peak, sink);
-        const double key_share = peak == top ? 1 : std::exp(peak - top);
-        const double sink_share = sink == top ? 1 : sink == kNoSink ? 0 : std::exp(sink - top);
-        const double sum = total_sum_[row] * key_share + sink_share;
+        const double key_share = relative_weight(peak, top);
+        const double sum = total_sum_[row] * key_share + relative_weight(sink, top);
         out.write(token_of(row), head, total_ + row * value_width_, key_share / sum);
         lse = top + std::log(sum);
       }
@@ -97,6 +96,11 @@ class Slab {
   /// Longer sums go on in float64, so the error does not grow with the number of keys.
   static constexpr int kBlocksInFloat32 = 16;
   static constexpr double kNoSink = -std::numeric_limits<double>::infinity();
+
+  /// exp(score - top), also where both are infinite.
+  static double relative_weight(double score, double top) {
+    return score == top ? 1 : std::exp(score - top);
+  }
 
   [[nodiscard]] int token_of(int row) const { return tokens_.begin + row / heads_; }
   [[nodiscard]] int head_of(int row) const { return item_->first_head + row % heads_; }
