@@ -19,8 +19,8 @@ namespace onepass::cuda {
 
 constexpr ForwardConfig kForward{.head_dim = 128, .value_dim = 128, .softcap = true, .alibi = true};
 
-template <int kRowsAreDepth, int kResults, typename Left>
-void wgmma(float (&results)[kResults], const Left& left, unsigned long long right, bool accumulate);
+template <bool kAdd, int kRowsAreDepth, int kResults, typename Left>
+void wgmma(float (&results)[kResults], const Left& left, unsigned long long right);
 
 }  // namespace onepass::cuda
 

@@ -156,7 +156,7 @@ class Validator {
             "q's heads (", heads, ") must be a multiple of k's heads (", kv_heads, ")");
     const Batch batch{.size = size,
                       .heads = static_cast<int>(heads),
-                      .kv_heads = static_cast<int>(kv_heads),
+                      .group = heads == 0 ? 1 : static_cast<int>(heads / kv_heads),
                       .queries = sequences_of(queries, size),
                       .keys = sequences_of(keys, size)};
 

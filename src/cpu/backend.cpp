@@ -25,8 +25,8 @@ Offset count_items(const Planner& planner) {
 Planner plan(const Call& call, int threads) {
   // Enough for each thread that the last ones to finish leave few others idle.
   const Offset enough_items = Offset{4} * threads;
-  int heads = lesser(call.batch.group(), kSlabRows);
-  while (call.batch.group() % heads != 0) --heads;
+  int heads = lesser<int>(call.batch.group, kSlabRows);
+  while (call.batch.group % heads != 0) --heads;
   Planner planner{.batch = call.batch,
                   .visibility = call.visibility,
                   .tile = {.heads = heads, .slab_tokens = kSlabRows / heads, .slabs = kMaxSlabs},

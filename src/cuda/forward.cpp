@@ -30,8 +30,9 @@ std::size_t forward_workspace_bytes(const Call& call) { return Staging::workspac
 void forward(Gpu& gpu, const Call& call, const Execution& execution) {
   auto* const stream = static_cast<CUstream>(execution.stream);
   const Staging tensors(call, execution.workspace);
-  const ForwardConfig config = choose_config(call, gpu.multiprocessors());
-  const Planner planner = make_planner(call, config.slabs, gpu.multiprocessors());
+  const Tiling tiling = choose_tiling(call, gpu.multiprocessors());
+  const ForwardConfig& config = tiling.config;
+  const Planner& planner = tiling.planner;
   CUfunction kernel = gpu.kernel(key_of(config), [&] { return source_of(config); });
 
   const int items = planner.most_items();

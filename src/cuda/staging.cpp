@@ -37,7 +37,8 @@ HeadsTensor dense_like(HeadsTensor tensor, std::uintptr_t address) {
 }
 
 void copy(Gpu& gpu, CUstream stream, const CopyParams& params) {
-  const Launch launch{.blocks = 8 * gpu.multiprocessors(), .threads = kCopyThreads, .stream = stream};
+  const Launch launch{
+      .blocks = 8 * gpu.multiprocessors(), .threads = kCopyThreads, .stream = stream};
   gpu.launch(gpu.kernel(kCopyKernelKey, Staging::copy_source), launch, &params);
 }
 
@@ -57,16 +58,16 @@ Staging::Staging(const Call& call, std::uintptr_t workspace) {
   };
   const Batch& batch = call.batch;
   q = stage(call.q, batch.queries, batch.heads, call.head_dim);
-  k = stage(call.k, batch.keys, batch.kv_heads, call.head_dim);
-  v = stage(call.v, batch.keys, batch.kv_heads, call.value_dim);
+  k = stage(call.k, batch.keys, batch.kv_heads(), call.head_dim);
+  v = stage(call.v, batch.keys, batch.kv_heads(), call.value_dim);
   out = stage(call.out, batch.queries, batch.heads, call.value_dim);
   if (end != start) bytes_ = end - start + kCopyAlignment;
 }
 
 Staging::Staging(const Call& call, std::span<std::byte> workspace)
     : Staging(call, std::bit_cast<std::uintptr_t>(workspace.data())) {
-  require(workspace.size() >= bytes_, "workspace has ", workspace.size(), " bytes but needs ", bytes_,
-          ", as workspace_bytes() says");
+  require(workspace.size() >= bytes_, "workspace has ", workspace.size(), " bytes but needs ",
+          bytes_, ", as workspace_bytes() says");
 }
 
 std::size_t Staging::workspace_bytes(const Call& call) {

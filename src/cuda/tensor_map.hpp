@@ -1,8 +1,8 @@
 // Describes Q, K and V to Hopper's copy engine (TMA).
 #pragma once
 
-#include "cuda/kernels/heads_tensor.cuh"
 #include "cuda/kernels/forward_params.cuh"
+#include "cuda/kernels/heads_tensor.cuh"
 
 namespace onepass::cuda {
 

@@ -1,70 +1,150 @@
 #include "cuda/tiling.hpp"
 
+#include <algorithm>
+#include <array>
+#include <cmath>
 #include <numeric>
+#include <optional>
+#include <utility>
 
 namespace onepass::cuda {
 namespace {
 
-/// Shared memory that is not tiles: barriers, assignments and the smallest output exchange.
-constexpr int kBookkeepingBytes = 3 * 1024;
+/// More slabs share each load of K and V and hide each other's latencies, but have fewer registers
+/// each, and make coarser work items. So a layer has up to three kernels, and a call picks one.
+constexpr std::array kSlabCounts{4, 3, 2};
 
-ForwardConfig config_for(const LayerKind& layer) {
+/// Registers that a consumer needs besides its matrices.
+int spare_registers(const ForwardConfig& config) {
+  return (config.slabs == 2 ? 40 : 32) + (config.alibi ? 8 : 0);
+}
+
+bool fits(const ForwardConfig& config) {
+  return config.tile_registers() + spare_registers(config) <= config.consumer_registers() &&
+         config.shared_bytes(config.store_words()) <= kSharedBytes;
+}
+
+/// The largest blocks that `slabs` warpgroups have room for, and then the deepest rings.
+std::optional<ForwardConfig> fit(const LayerKind& layer, int slabs) {
   ForwardConfig config{.dtype = layer.dtype,
                        .head_dim = round_up(layer.head_dim, 16),
                        .value_dim = round_up(layer.value_dim, 8),
                        .softcap = layer.softcap,
-                       .alibi = layer.alibi};
-  config.slabs = config.value_dim <= 64 && config.head_dim <= 64 ? 3 : 2;
-  const auto fits = [&] {
-    return config.tile_shared_bytes() + kBookkeepingBytes <= kSharedBytes &&
-           config.tile_registers() + 32 <= config.consumer_registers();
-  };
-  while (!fits()) config.key_rows -= 16;
-  config.queries_in_registers = true;
-  if (!fits()) config.queries_in_registers = false;
-  if (config.slabs == 3) {
-    config.key_stages = 4;
-    config.query_stages = 3;
+                       .alibi = layer.alibi,
+                       .slabs = slabs,
+                       .overlap = slabs < 4};
+  while (!fits(config)) {
+    config.key_rows -= slabs == 2 ? 64 : 16;
+    if (config.key_rows < 64) return std::nullopt;
   }
+  const auto raise = [&]<typename T>(T& field, T value) {
+    const T before = std::exchange(field, value);
+    if (!fits(config)) field = before;
+  };
+  if (slabs == 2 && config.value_dim <= 128) raise(config.queries_in_registers, true);
+  raise(config.query_stages, 2);
+  raise(config.key_stages, 3);
+  raise(config.key_stages, 4);
+  raise(config.query_stages, 3);
   return config;
+}
+
+/// The mean length of a sequence, as far as the host knows it.
+int typical_tokens(const Batch& batch, const Sequences& sequences) {
+  return sequences.starts ? ceil_div(sequences.tokens, greater(batch.size, 1)) : sequences.tokens;
 }
 
 /// How many query heads share a tile. A count that does not divide a slab leaves rows spare, so it
 /// is taken only where the queries are too few to fill the slabs anyway.
 int heads_in_tile(const Batch& batch) {
-  const int group = batch.group();
-  const int even_heads = std::gcd(group, kSlabRows);
-  if (group > kSlabRows) return even_heads;
-  const int tokens = batch.queries.starts ? ceil_div(batch.queries.tokens, greater(batch.size, 1))
-                                          : batch.queries.tokens;
+  const int even_heads = std::gcd(int{batch.group}, kSlabRows);
+  if (even_heads == batch.group || batch.group > kSlabRows) return even_heads;
   const auto slabs = [&](int heads) {
-    return Offset{ceil_div(tokens, kSlabRows / heads)} * (group / heads);
+    return Offset{ceil_div(typical_tokens(batch, batch.queries), kSlabRows / heads)} *
+           (batch.group / heads);
   };
-  return slabs(group) < slabs(even_heads) ? group : even_heads;
+  return slabs(batch.group) < slabs(even_heads) ? int{batch.group} : even_heads;
 }
+
+/// What the host can tell of a call's work without reading a length.
+class Workload {
+ public:
+  Workload(const Call& call, int multiprocessors)
+      : multiprocessors_(multiprocessors), heads_(heads_in_tile(call.batch)) {
+    const Batch& batch = call.batch;
+    const Visibility& mask = call.visibility;
+    const int queries = greater(typical_tokens(batch, batch.queries), 1);
+    const Sequence typical{.queries = {.length = queries},
+                           .keys = {.length = typical_tokens(batch, batch.keys)}};
+    keys_ = mask.keys_of(typical, queries / 2).size();
+    skewed_ = 2 * mask.keys_of(typical, 0).size() < mask.keys_of(typical, queries - 1).size();
+    slabs_in_column_ = ceil_div(queries, kSlabRows / heads_);
+    columns_ = 1.0 * batch.size * batch.heads / heads_;
+  }
+
+  [[nodiscard]] int heads() const { return heads_; }
+
+  /// The last items cost more than twice the first, as under a causal mask.
+  [[nodiscard]] bool skewed() const { return skewed_; }
+
+  /// The time to run with `config`, in units of one slab times one key.
+  [[nodiscard]] double time_with(const ForwardConfig& config) const {
+    const double share = columns_ * slabs_in_column_ / multiprocessors_;
+    const double waves = columns_ * ceil_div(slabs_in_column_, config.slabs) / multiprocessors_;
+    const int tile = lesser(config.slabs, slabs_in_column_);
+    const double busiest = skewed_ ? std::max(share, 2.0 * tile) + tile / 4.0
+                                   : share + (std::ceil(waves) - waves) * tile;
+    // As measured: an item's start and end cost as much as some keys, and two warpgroups cannot
+    // hide the exponentials of a small head.
+    if (config.slabs == 4) return busiest * (keys_ + 60) * 1.02;
+    if (config.slabs == 3) return busiest * (keys_ + 110);
+    return busiest * (keys_ + 110) * (config.value_dim <= 96 ? 1.2 : 1.04);
+  }
+
+ private:
+  int multiprocessors_;
+  int heads_;
+  int keys_ = 0;  ///< That a typical query sees.
+  bool skewed_ = false;
+  int slabs_in_column_ = 0;
+  double columns_ = 0;
+};
 
 }  // namespace
 
-ForwardConfig choose_config(const Call& call, int /*multiprocessors*/) {
+Tiling choose_tiling(const Call& call, int multiprocessors) {
   // The softmax needs a positive scale. ALiBi's kernel applies the scale first, so it takes any.
-  return config_for({.dtype = call.dtype,
-                     .head_dim = call.head_dim,
-                     .value_dim = call.value_dim,
-                     .softcap = call.scores.softcap > 0,
-                     .alibi = call.scores.alibi_slopes || call.scores.scale <= 0});
+  const LayerKind layer{.dtype = call.dtype,
+                        .head_dim = call.head_dim,
+                        .value_dim = call.value_dim,
+                        .softcap = call.scores.softcap > 0,
+                        .alibi = call.scores.alibi_slopes || call.scores.scale <= 0};
+  const Workload workload(call, multiprocessors);
+  ForwardConfig best;
+  double best_time = HUGE_VAL;
+  for (const int slabs : kSlabCounts) {
+    const std::optional<ForwardConfig> config = fit(layer, slabs);
+    if (!config || workload.time_with(*config) >= best_time) continue;
+    best = *config;
+    best_time = workload.time_with(best);
+  }
+  // Only items of unequal cost gain from being sorted over many heads.
+  const Planner planner{
+      .batch = call.batch,
+      .visibility = call.visibility,
+      .tile = {.heads = workload.heads(),
+               .slab_tokens = kSlabRows / workload.heads(),
+               .slabs = best.slabs},
+      .section_items = workload.skewed() ? 2 * multiprocessors : multiprocessors / 2};
+  return {.config = best, .planner = planner};
 }
 
-std::vector<ForwardConfig> forward_configs(const LayerKind& layer) { return {config_for(layer)}; }
-
-Planner make_planner(const Call& call, int slabs, int multiprocessors) {
-  const int heads = heads_in_tile(call.batch);
-  const Visibility& mask = call.visibility;
-  const bool skewed =
-      (mask.left == Visibility::kUnbounded) != (mask.right == Visibility::kUnbounded);
-  return {.batch = call.batch,
-          .visibility = mask,
-          .tile = {.heads = heads, .slab_tokens = kSlabRows / heads, .slabs = slabs},
-          .section_items = skewed ? 2 * multiprocessors : multiprocessors / 2};
+std::vector<ForwardConfig> forward_configs(const LayerKind& layer) {
+  std::vector<ForwardConfig> configs;
+  for (const int slabs : kSlabCounts) {
+    if (const auto config = fit(layer, slabs)) configs.push_back(*config);
+  }
+  return configs;
 }
 
 }  // namespace onepass::cuda

@@ -10,11 +10,13 @@
 
 namespace onepass::cuda {
 
-/// The kernel for `call`. It is one of `forward_configs` for the call's kind of layer.
-[[nodiscard]] ForwardConfig choose_config(const Call& call, int multiprocessors);
+struct Tiling {
+  ForwardConfig config;  ///< One of `forward_configs` for the call's kind of layer.
+  Planner planner;
+};
+
+[[nodiscard]] Tiling choose_tiling(const Call& call, int multiprocessors);
 
 [[nodiscard]] std::vector<ForwardConfig> forward_configs(const LayerKind& layer);
-
-[[nodiscard]] Planner make_planner(const Call& call, int slabs, int multiprocessors);
 
 }  // namespace onepass::cuda

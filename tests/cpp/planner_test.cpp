@@ -194,7 +194,6 @@ TEST(Planner, FinishesEachSectionLongestFirstBeforeTheNext) {
     const Planner planner{
         .batch = {.size = batch,
                   .heads = heads,
-                  .kv_heads = heads,
                   .queries = {.tokens = tokens},
                   .keys = {.tokens = tokens}},
         .visibility = {.right = 0},

@@ -1,6 +1,7 @@
 // Where each sequence's rows lie. Dense and packed tensors differ here and nowhere else.
 #pragma once
 
+#include "core/portable/divisor.hpp"
 #include "core/portable/range.hpp"
 #include "core/portable/views.hpp"
 
@@ -28,12 +29,12 @@ struct Sequences {
       const int rows = greater(start(sequence + 1) - begin, 0);
       span = {.first_row = begin, .length = rows, .capacity = rows};
     }
-    if (used) span.length = static_cast<int>(clamped<Offset>(used[sequence], 0, span.capacity));
+    if (used) span.length = used.clamped_at(sequence, span.capacity);
     return span;
   }
 
   [[nodiscard]] constexpr int start(int sequence) const {
-    return static_cast<int>(clamped<Offset>(starts[sequence], 0, tokens));
+    return starts.clamped_at(sequence, tokens);
   }
 };
 
@@ -45,13 +46,12 @@ struct Sequence {
 
 struct Batch {
   int size = 0;
-  int heads = 0;
-  int kv_heads = 0;
+  Divisor heads = 0;
+  Divisor group = 1;  ///< Query heads for each KV head.
   Sequences queries;
   Sequences keys;
 
-  /// Query heads for each KV head.
-  [[nodiscard]] constexpr int group() const { return heads / kv_heads; }
+  [[nodiscard]] constexpr int kv_heads() const { return group.quotient(heads); }
 
   /// Every query row belongs to one segment. The segments are the sequences and, if the queries
   /// are packed, two that are all padding: the rows before the first and after the last sequence.

@@ -6,14 +6,14 @@ namespace onepass {
 /// An `int` that can be divided by with one multiplication and one shift.
 class Divisor {
  public:
-  // NOLINTNEXTLINE(google-explicit-constructor): it stands in for an int.
+  // NOLINTNEXTLINE(misc-explicit-constructor): it stands in for an int.
   constexpr Divisor(int value = 0) : value_(value) {
     if (value <= 0) return;
     while ((1ULL << (shift_ - 31)) < static_cast<unsigned>(value)) ++shift_;
     multiplier_ = static_cast<unsigned>(((1ULL << shift_) + value - 1) / value);
   }
 
-  // NOLINTNEXTLINE(google-explicit-constructor)
+  // NOLINTNEXTLINE(misc-explicit-constructor)
   constexpr operator int() const { return value_; }
 
   /// `count / value`. Requires `count >= 0`.

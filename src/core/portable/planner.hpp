@@ -40,7 +40,8 @@ struct Planner {
   [[nodiscard]] constexpr int runs() const { return batch.queries.starts ? batch.segments() : 1; }
 
   [[nodiscard]] constexpr int items_in(int run) const {
-    return tile.slabs.pieces(slabs_in(run)) * columns();
+    const int rows = batch.queries.starts ? batch.query_span(run).capacity : batch.queries.tokens;
+    return tile.slabs.pieces(tile.slab_tokens.pieces(rows)) * columns();
   }
 
   /// A bound on the items of all runs that reads no length. It is exact for a dense batch.
@@ -52,16 +53,20 @@ struct Planner {
 
   /// Requires `0 <= index < items_in(run)`.
   [[nodiscard]] constexpr WorkItem item(int run, int index) const {
-    const int slabs = slabs_in(run);
-    const int tiles = tile.slabs.pieces(slabs);
-    const Cell cell = locate(index, tiles);
-
     WorkItem item;
-    const unsigned heads_before = cell.column * tile.heads;
-    const unsigned heads = batch.heads;
-    item.sequence = batch[run + static_cast<int>(heads_before / heads)];
-    item.first_head = static_cast<int>(heads_before % heads);
-    item.kv_head = static_cast<int>(heads_before % heads / (heads / batch.kv_heads));
+    const bool packed = static_cast<bool>(batch.queries.starts);
+    if (packed) item.sequence = batch[run];
+    const int slabs =
+        tile.slab_tokens.pieces(packed ? item.sequence.queries.capacity : batch.queries.tokens);
+    const int tiles = tile.slabs.pieces(slabs);
+    const Cell cell = tiles > 1 ? locate(index, tiles) : Cell{.tile = 0, .column = index};
+
+    item.first_head = cell.column * tile.heads;
+    if (!packed) {
+      item.sequence = batch[batch.heads.quotient(item.first_head)];
+      item.first_head = batch.heads.remainder(item.first_head);
+    }
+    item.kv_head = batch.group.quotient(item.first_head);
     // Tiles are counted back from the last slab, so the one that is not full is the cheapest.
     const int end_slab = slabs - (tiles - 1 - cell.tile) * tile.slabs;
     item.queries = {.begin = greater(end_slab - tile.slabs, 0) * tile.slab_tokens,
@@ -81,11 +86,6 @@ struct Planner {
     int tile;
     int column;
   };
-
-  [[nodiscard]] constexpr int slabs_in(int run) const {
-    const int rows = batch.queries.starts ? batch.query_span(run).capacity : batch.queries.tokens;
-    return tile.slab_tokens.pieces(rows);
-  }
 
   [[nodiscard]] constexpr int columns_per_sequence() const {
     return tile.heads.quotient(batch.heads);

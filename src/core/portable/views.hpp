@@ -33,6 +33,12 @@ struct IndexView {
     if (dtype == DType::kInt64) return static_cast<const Offset*>(data)[index * stride];
     return static_cast<const int*>(data)[index * stride];
   }
+
+  /// The entry, forced to lie from 0 to `high`. Values on a GPU cannot be validated.
+  [[nodiscard]] constexpr int clamped_at(int index, int high) const {
+    if (dtype == DType::kInt64) return static_cast<int>(clamped<Offset>((*this)[index], 0, high));
+    return clamped(static_cast<int>((*this)[index]), 0, high);
+  }
 };
 
 constexpr float float_from_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }

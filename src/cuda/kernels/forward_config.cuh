@@ -32,27 +32,41 @@ struct ForwardConfig {
   int key_rows = 128;  ///< Keys in a block, a multiple of 16.
   int key_stages = 2;  ///< Blocks of K, and of V, in shared memory.
   int query_stages = 1;
+  /// A warpgroup's softmax runs under its own last P·V. That takes registers, which small heads do
+  /// better to spend on a fourth warpgroup.
+  bool overlap = true;
   bool queries_in_registers = false;
 
   [[nodiscard]] constexpr int threads() const { return (slabs + 1) * kWarpgroupThreads; }
 
-  [[nodiscard]] constexpr int producer_registers() const { return slabs == 3 ? 32 : 40; }
-  [[nodiscard]] constexpr int consumer_registers() const { return slabs == 3 ? 160 : 232; }
+  [[nodiscard]] constexpr int producer_registers() const { return slabs == 2 ? 40 : 32; }
 
-  /// Scores, probabilities and output are all live while a softmax hides under the last P·V.
-  [[nodiscard]] constexpr int tile_registers() const {
-    return key_rows / 2 + key_rows / 4 + value_dim / 2 + (queries_in_registers ? head_dim / 4 : 0);
+  /// An equal share of what the block is given at launch and the producer does not keep.
+  [[nodiscard]] constexpr int consumer_registers() const {
+    const int at_launch = 64 * 1024 / threads() / 8 * 8;
+    return (at_launch * (slabs + 1) - producer_registers()) / slabs / 8 * 8;
   }
 
-  [[nodiscard]] constexpr int tile_shared_bytes() const {
+  /// The registers that hold matrices. Without overlap, probabilities take the scores' place.
+  [[nodiscard]] constexpr int tile_registers() const {
+    return key_rows / 2 + (overlap ? key_rows / 4 : 0) + value_dim / 2 +
+           (queries_in_registers ? head_dim / 4 : 0);
+  }
+
+  /// A block that is not full is cut to `key_rows` less a multiple of this.
+  [[nodiscard]] constexpr int width_step() const { return overlap ? key_rows : 32; }
+
+  [[nodiscard]] constexpr int shared_bytes(int words) const {
+    constexpr int kBookkeeping = 1024;  // Barriers and assignments, in the tiles' alignment.
     return query_stages * slabs * tile_bytes(kSlabRows, head_dim) +
-           key_stages * (tile_bytes(key_rows, head_dim) + tile_bytes(key_rows, value_dim));
+           key_stages * (tile_bytes(key_rows, head_dim) + tile_bytes(key_rows, value_dim)) +
+           slabs * kWarpgroupThreads * 4 * words + (key_stages > 3 ? 2 : 1) * kBookkeeping;
   }
 
   /// Registers that a thread passes through shared memory at once on their way out. Four make
   /// 16-byte stores, where the tiles leave room for them.
   [[nodiscard]] constexpr int store_words() const {
-    return tile_shared_bytes() + 8 * 1024 <= kSharedBytes ? 4 : 2;
+    return shared_bytes(4) <= kSharedBytes ? 4 : 2;
   }
 };
 

@@ -9,8 +9,10 @@ namespace onepass::cuda {
 /// One warpgroup's share of a work item.
 struct Slab {
   Range queries;
-  int blocks = 0;  ///< How many of the item's key blocks, from the first, it must visit.
-  Range unmasked;  ///< Keys that all of its rows see.
+  /// How many of the item's keys, from the first, it must visit. It is at least 1 unless there are
+  /// no queries, so that rows without keys are written too.
+  int keys = 0;
+  Range unmasked_blocks;  ///< All rows see all keys of these.
 };
 
 struct Row {

@@ -11,47 +11,48 @@ namespace onepass::cuda {
 /// these functions.
 class Schedule {
  public:
-  explicit Schedule(const ForwardParams& params) : params_(params) {}
+  explicit Schedule(const ForwardParams& params) : params_(params) {
+    if (params.planner.runs() == 1) {
+      window_ = 0;
+      run_end_ = params.most_items;
+    }
+  }
 
-  /// Moves to the run that holds the ticket. Returns false if the ticket is past the last item.
-  /// Tickets only grow, so a block reads through the lengths once, 32 runs at a time.
+  /// Finds the run that holds the ticket. Returns false if the ticket is past the last item.
+  /// Tickets only grow, so a block reads through the lengths once, a window of 32 runs at a time.
   [[nodiscard]] bool seek() {
     const Planner& planner = params_.planner;
-    if (planner.runs() == 1) {
-      if (ticket_ < params_.most_items) return true;
-      first_ticket_ = params_.most_items;
-      return false;
-    }
+    ticket_ = uniform(drawn_) + block_count();
 #pragma unroll 1
-    while (run_ < planner.runs()) {
-      const int run = run_ + lane_index();
-      const int end = running_sum(run < planner.runs() ? planner.items_in(run) : 0);
-      const int passed = sum_of_lanes(end <= ticket_ ? 1 : 0);
-      if (passed > 0) first_ticket_ = from_lane(end, passed - 1);
-      run_ += passed;
-      if (passed < kWarpThreads) return true;
+    while ((runs_passed_ = sum_of_lanes(run_end_ <= ticket_ ? 1 : 0)) == kWarpThreads) {
+      window_begin_ = from_lane(run_end_, kWarpThreads - 1);
+      window_ += kWarpThreads;
+      if (window_ >= planner.runs()) return false;
+      const int run = window_ + lane_index();
+      run_end_ = running_sum(run < planner.runs() ? planner.items_in(run) : 0);
     }
-    return false;
+    return true;
   }
 
   /// Requires that `seek` returned true.
   [[nodiscard]] WorkItem item() const {
-    return params_.planner.item(run_, ticket_ - first_ticket_);
+    const int before = from_lane(run_end_, runs_passed_ - 1);
+    const int run_begin = runs_passed_ > 0 ? before : window_begin_;
+    return params_.planner.item(window_ + runs_passed_, ticket_ - run_begin);
   }
 
+  /// Asks for the next ticket. Only `seek` waits for the answer.
   void draw() {
-    if (params_.ticket_counter == nullptr) {
-      ticket_ = params_.most_items;
-      return;
+    drawn_ = params_.most_items;
+    if (params_.ticket_counter != nullptr && lane_index() == 0) {
+      drawn_ = static_cast<int>(fetch_and_increment(params_.ticket_counter));
     }
-    if (lane_index() == 0) ticket_ = static_cast<int>(fetch_and_increment(params_.ticket_counter));
-    ticket_ = uniform(ticket_) + block_count();
   }
 
   /// Requires that `seek` returned false. There are as many draws as items, so a block can tell
   /// that its draw was the last of the whole grid, and that the counter is free to be cleared.
   void finish() const {
-    const int items = first_ticket_;
+    const int items = window_begin_;
     if (params_.ticket_counter != nullptr && ticket_ == block_count() + items - 1) {
       *params_.ticket_counter = 0;
     }
@@ -60,20 +61,25 @@ class Schedule {
  private:
   /// The ticket after each lane's run. Bad lengths could make any number of items, so it saturates.
   [[nodiscard]] int running_sum(int items) const {
-    const auto add = [&](int a, int b) { return a + lesser(b, params_.most_items - a); };
-    int sum = add(0, items);
+    const auto add = [&](unsigned a, unsigned b) {
+      return static_cast<int>(lesser<unsigned>(a + b, params_.most_items));
+    };
+    int sum = items;
 #pragma unroll
     for (int step = 1; step < kWarpThreads; step *= 2) {
       const int before = from_lane(sum, lane_index() - step);
       if (lane_index() >= step) sum = add(sum, before);
     }
-    return add(first_ticket_, sum);
+    return add(window_begin_, sum);
   }
 
   const ForwardParams& params_;
-  int ticket_ = block_index();
-  int run_ = 0;
-  int first_ticket_ = 0;  ///< Of `run_`.
+  int drawn_ = block_index() - block_count();  ///< From the counter, in lane 0.
+  int ticket_ = 0;
+  int window_ = -kWarpThreads;  ///< The run of lane 0.
+  int window_begin_ = 0;        ///< That run's first ticket.
+  int run_end_ = 0;             ///< The ticket after this lane's run.
+  int runs_passed_ = 0;         ///< Runs of the window before the one that holds the ticket.
 };
 
 }  // namespace onepass::cuda

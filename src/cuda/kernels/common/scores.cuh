@@ -51,11 +51,12 @@ void finish_scores(Accumulator<kKeys>& scores, const ForwardParams& params, cons
                               ? options.alibi_slopes.at(item.sequence.index, row.head)
                               : 0.0F;
       add_alibi(scores, half, options.bias_scale, slope,
-                visibility.position(item.sequence, row.query) - item.keys.begin - block * kKeys);
+                visibility.position(item.sequence, row.query) - item.keys.begin -
+                    block * kConfig.key_rows);
     });
   }
   if (masked) {
-    const int first_key = item.keys.begin + block * kKeys;
+    const int first_key = item.keys.begin + block * kConfig.key_rows;
     // Spare and padding rows copy the last real row. Their results are dropped, and a row without
     // keys would hold its whole warp to true maxima.
     const int last_query = lesser(slab.queries.end, item.sequence.queries.length) - 1;

@@ -1,5 +1,5 @@
 // The Hopper forward kernel: one persistent block on each multiprocessor, with one warpgroup that
-// produces and two or three that consume. docs/hopper-forward.md gives its bounds and schedule.
+// produces and two to four that consume. docs/hopper-forward.md gives its bounds and schedule.
 //
 // The host defines `kForward` and the `wgmma` overloads before it includes this file.
 #pragma once
@@ -26,12 +26,7 @@ template <ForwardConfig kConfig>
 void consume(SharedState<kConfig>& shared, const ForwardParams& params, int warpgroup) {
   PrefillLoop<kConfig> prefill(shared, params, warpgroup);
   wait_for_previous_kernel();
-  for (auto assignments = shared.assignments();; assignments.advance()) {
-    const auto& work = assignments.acquire();
-    const bool is_end = uniform(work.blocks) == 0;
-    prefill.run(work);
-    if (is_end) return;
-  }
+  for_each_assignment(shared, [&](const auto& work) { prefill.run(work); });
 }
 
 extern "C" __global__ __launch_bounds__(kForward.threads(), 1) void onepass_forward(

@@ -1,8 +1,7 @@
-// The prefill loop of one warpgroup: 64 query rows against a stream of key blocks.
+// The prefill loop of one warpgroup: 64 query rows against a work item's key blocks.
 //
-// Each turn at the tensor cores starts Q·K for one block and P·V for the block before, and the
-// softmax runs under that P·V and the other warpgroups' turns. The block before may belong to the
-// item before, so the pipeline stays full however short the items are.
+// Blocks are visited last to first. The last holds the diagonal, whose scores are usually the
+// largest and so make the best reference, and it is the only one that may be narrow.
 #pragma once
 
 #include "cuda/kernels/common/epilogue.cuh"
@@ -23,103 +22,135 @@ class PrefillLoop {
         params_(params),
         warpgroup_(warpgroup),
         turns_(warpgroup),
-        unfinished_(shared.assignments()),
         queries_(shared.queries(warpgroup)),
         keys_(shared.keys()),
         values_(shared.values()),
         softmax_(params.scores.to_bits) {}
 
-  /// Finishes the item before, and works through this one but for its last P·V and its output. An
-  /// assignment without blocks only finishes the item before. Assignments are released here.
   void run(const Work& work) {
     const Slab& slab = work.slabs[warpgroup_];
-    const int blocks = uniform(slab.blocks);
+    const int keys = uniform(slab.keys);
+    work_ = &work;
+    block_ = uniform(work.blocks) - 1;
+    unmasked_ = {uniform(slab.unmasked_blocks.begin), uniform(slab.unmasked_blocks.end)};
+    turns_.enable(uniform(work.in_turns) != 0);
 
     // The last blocks may be hidden from this slab, and all are if it has no rows.
-    int block = uniform(work.blocks) - 1;
-    while (true) {
-      const bool visible = block >= 0 && block < blocks;
-      change_items(visible);
-      if (visible) break;
-      if (block < 0) return;
+#pragma unroll 1
+    for (; block_ >= 0 && block_ * kKeys >= keys; --block_) {
+      turns_.take([] {});
       keys_.skip();
       values_.skip();
-      if (--block < 0) {
-        queries_.skip(kConfig.slabs);
-        unfinished_.release();
-        return;
-      }
     }
+    if (block_ < 0) return queries_.skip(kConfig.slabs);
 
-    const int first_key = work.item.keys.begin;
-    const Range unmasked{.begin = uniform(ceil_div(slab.unmasked.begin - first_key, kKeys)),
-                         .end = uniform((slab.unmasked.end - first_key) / kKeys)};
-    first_block(work, block, !unmasked.contains(block));
-    while (--block >= 0) next_block(work, block, !unmasked.contains(block));
-    queries_.release(kConfig.slabs);
+    acquire_queries();
+    output_ = {};
+    PerRow<float> factor;
+    if constexpr (kConfig.overlap) {
+      factor = attend_overlapped();
+    } else {
+      factor = attend_in_sequence(keys - block_ * kKeys);
+    }
+    auto& exchange = shared_.exchanges[thread_index() / kWarpThreads - kWarpgroupWarps];
+    store_output<kConfig.dtype>(output_, factor, exchange, params_, work.item, slab);
   }
 
  private:
   static constexpr int kKeys = kConfig.key_rows;
   static constexpr int kDepthSteps = kConfig.head_dim / kStepDepth;
 
-  /// One turn: the last item's last P·V if it is pending, and the new item's first Q·K if `begin`.
-  void change_items(bool begin) {
-    if (begin) {
-      acquire_queries();
+  /// Each block's softmax hides under the P·V of the block before.
+  PerRow<float> attend_overlapped() {
+    Operand<kKeys> probabilities = first_block<kKeys>();
+    while (--block_ >= 0) {
+      Accumulator<kKeys> scores;
       keys_.acquire();
+      turns_.take([&] {
+        start_scores(scores);
+        accumulate_async(output_, probabilities, values_.acquire());
+      });
+      wait_for<1>(scores);
+      const Correction correction = exponentiate(scores);
+
+      finish_values();  // The tensor cores own `output_` and `probabilities` until here.
+      if (correction.needed) output_ *= correction.factor;
+      probabilities = narrow<kConfig.dtype>(scores);
     }
-    turns_.take();
-    // ptxas serialises all products if two paths meet while one is running. So each path waits for
-    // itself, and after a P·V the Q·K runs whether it is wanted or not.
-    if (pending_) {
-      start_output();
-      start_scores();
-      turns_.pass();
-      write_output();
-      wait_for<0>(scores_);
-    } else if (begin) {
-      start_scores();
-      turns_.pass();
-      wait_for<0>(scores_);
-    } else {
-      turns_.pass();
-    }
-    pending_ = false;
+    accumulate_async(output_, probabilities, values_.acquire());
+    const PerRow<float> factor = close();
+    finish_values();
+    return factor;
   }
 
-  void first_block(const Work& work, int block, bool masked) {
-    keys_.release();
-    finish_scores<kConfig>(scores_, params_, work.item, work.slabs[warpgroup_], block, masked);
-    softmax_.start(scores_);
-    probabilities_ = narrow<kConfig.dtype>(scores_);
-    pending_ = true;
-    output_started_ = false;
+  /// One step after another. The other warpgroups keep the tensor cores busy.
+  PerRow<float> attend_in_sequence(int first_width) {
+    attend_to_first_block<kKeys>(first_width);
+    while (--block_ >= 0) {
+      Accumulator<kKeys> scores = multiply_keys<kKeys>();
+      const Correction correction = exponentiate(scores);
+      if (correction.needed) output_ *= correction.factor;
+      multiply_values(narrow<kConfig.dtype>(scores));
+    }
+    return close();
   }
 
-  void next_block(const Work& work, int block, bool masked) {
-    keys_.acquire();
-    turns_.take();
-    start_scores();
-    start_output();
-    turns_.pass();
+  /// Takes the narrowest form of the block that holds `width` keys.
+  template <int kWidth>
+  void attend_to_first_block(int width) {
+    constexpr int kNarrower = kWidth - kConfig.width_step();
+    if constexpr (kNarrower > 0) {
+      if (width <= kNarrower) return attend_to_first_block<kNarrower>(width);
+    }
+    multiply_values(first_block<kWidth>());
+  }
 
-    wait_for<1>(scores_);
+  template <int kWidth>
+  Operand<kWidth> first_block() {
+    Accumulator<kWidth> scores = multiply_keys<kWidth>();
+    release_keys();
+    apply_options(scores);
+    softmax_.start(scores);
+    return narrow<kConfig.dtype>(scores);
+  }
+
+  /// Turns a later block's scores into probabilities.
+  Correction exponentiate(Accumulator<kKeys>& scores) {
     Correction correction;
     while (true) {
-      finish_scores<kConfig>(scores_, params_, work.item, work.slabs[warpgroup_], block, masked);
-      if (softmax_.absorb(scores_, correction)) [[likely]]
+      apply_options(scores);
+      if (softmax_.absorb(scores, correction)) [[likely]] {
         break;
-      recompute_scores();
+      }
+      recompute(scores);
     }
-    keys_.release();
-
-    wait_for<0>(output_);  // The tensor cores own `output_` and `probabilities_` until here.
-    values_.release();
-    if (correction.needed) output_ *= correction.factor;
-    probabilities_ = narrow<kConfig.dtype>(scores_);
-    output_started_ = true;
+    release_keys();
+    return correction;
   }
+
+  /// The softmax overflowed and the scores are lost. `wgmma` would need the other three warps to
+  /// agree, so this one multiplies its own rows again.
+  void recompute(Accumulator<kKeys>& scores) {
+    // The compiler must not know this zero, or it prepares for the loop in every block.
+    const float zero = from_lane_xor(0, 1);
+    scores.for_each([&](float& x, int, int) { x = zero; });
+#pragma unroll 1
+    for (int step = static_cast<int>(zero); step < kDepthSteps; ++step) {
+      accumulate_step<kConfig.dtype>(scores, load_queries(step), keys_.slot(), step);
+    }
+  }
+
+  template <int kWidth>
+  void apply_options(Accumulator<kWidth>& scores) {
+    finish_scores<kConfig>(scores, params_, work_->item, work_->slabs[warpgroup_], block_,
+                           /*masked=*/!unmasked_.contains(block_));
+  }
+
+  PerRow<float> close() {
+    return close_softmax(softmax_, params_, work_->item, work_->slabs[warpgroup_]);
+  }
+
+  // Q·K.
 
   void acquire_queries() {
     queries_.acquire();
@@ -129,64 +160,62 @@ class PrefillLoop {
     }
   }
 
-  void start_scores() {
-    if constexpr (kConfig.queries_in_registers) {
-      multiply_transposed_async(scores_, held_queries_, keys_.slot());
-    } else {
-      multiply_transposed_async(scores_, queries_.slot(), keys_.slot());
-    }
-  }
-
-  void start_output() {
-    multiply_async(output_, probabilities_, values_.acquire(), output_started_);
-  }
-
-  /// The softmax overflowed and the scores are lost. `wgmma` would need the other three warps to
-  /// agree, so this one multiplies its own rows again.
-  void recompute_scores() {
-    // The compiler must not know this zero, or it prepares for the loop in every block.
-    const float zero = from_lane_xor(0, 1);
-    scores_.for_each([&](float& x, int, int) { x = zero; });
-#pragma unroll 1
-    for (int step = static_cast<int>(zero); step < kDepthSteps; ++step) {
-      accumulate_step<kConfig.dtype>(scores_, load_queries(step), keys_.slot(), step);
-    }
-  }
-
   [[nodiscard]] Words<4> load_queries(int step) const {
     const int warp = thread_index() / kWarpThreads % kWarpgroupWarps;
     return load_matrices(queries_.slot().step_address(warp * kWarpRows, step));
   }
 
-  /// Runs under the Q·K that follows the item's last P·V.
-  void write_output() {
-    const Work& work = unfinished_.slot();
-    const Slab& slab = work.slabs[warpgroup_];
-    const PerRow<float> factor = close_softmax(softmax_, params_, work.item, slab);
-    wait_for<1>(output_);
+  template <int kWidth>
+  void start_scores(Accumulator<kWidth>& scores) {
+    if constexpr (kConfig.queries_in_registers) {
+      multiply_transposed_async(scores, held_queries_, keys_.slot());
+    } else {
+      multiply_transposed_async(scores, queries_.slot(), keys_.slot());
+    }
+  }
+
+  template <int kWidth>
+  Accumulator<kWidth> multiply_keys() {
+    Accumulator<kWidth> scores;
+    keys_.acquire();
+    turns_.take([&] { start_scores(scores); });
+    wait_for<0>(scores);
+    return scores;
+  }
+
+  void release_keys() {
+    keys_.release();
+    if (block_ == 0) queries_.release(kConfig.slabs);
+  }
+
+  // P·V.
+
+  template <int kWidth>
+  void multiply_values(Operand<kWidth> probabilities) {
+    accumulate_async(output_, probabilities, values_.acquire());
+    finish_values();
+  }
+
+  void finish_values() {
+    wait_for<0>(output_);
     values_.release();
-    auto& exchange = shared_.exchanges[thread_index() / kWarpThreads - kWarpgroupWarps];
-    store_output<kConfig.dtype>(output_, factor, exchange, params_, work.item, slab);
-    sync_warp();
-    unfinished_.release();
   }
 
   Shared& shared_;
   const ForwardParams& params_;
   int warpgroup_;
   Turns<kConfig.slabs> turns_;
-  typename Shared::WorkCursor unfinished_;  ///< The oldest assignment that is not written out.
   typename Shared::QueryCursor queries_;
   typename Shared::KeyCursor keys_;
   typename Shared::ValueCursor values_;
 
+  // The item in hand.
+  const Work* work_ = nullptr;
+  int block_ = 0;
+  Range unmasked_;
   Operand<kConfig.head_dim> held_queries_{};  ///< Unused unless `queries_in_registers`.
-  Accumulator<kKeys> scores_{};
-  Operand<kKeys> probabilities_{};
   Accumulator<kConfig.value_dim> output_{};
   Softmax softmax_;
-  bool pending_ = false;         ///< `probabilities_` has not been multiplied yet.
-  bool output_started_ = false;  ///< `output_` holds a sum of the item of `probabilities_`.
 };
 
 }  // namespace onepass::cuda

@@ -58,22 +58,30 @@ void for_each_assignment(Shared& shared, Body body) {
   }
 }
 
-/// Fills in the rest of an assignment from its item.
+/// The next item is drawn when this many blocks of the current one are left to load. One drawn
+/// sooner could wait behind a long item while other multiprocessors run dry.
+constexpr int kDrawAheadBlocks = 2;
+
+/// Fills in the rest of an assignment from its item. The first slab goes to `warpgroup`, which is
+/// moved on past the last, so that small items spread over all warpgroups.
 template <ForwardConfig kConfig>
-void divide_among_slabs(Assignment<kConfig.slabs>& work, const Planner& planner) {
+void divide_among_slabs(Assignment<kConfig.slabs>& work, const Planner& planner,
+                        unsigned& warpgroup) {
+  constexpr unsigned kKeys = kConfig.key_rows;
   const WorkItem& item = work.item;
-  const auto blocks_up_to = [&](int end) {
-    return static_cast<int>(
-        ceil_div<unsigned>(greater(end - item.keys.begin, 1), kConfig.key_rows));
-  };
-  work.blocks = blocks_up_to(item.keys.end);
-  if (lane_index() < kConfig.slabs) {
-    const Range queries = planner.slab_of(item, lane_index());
-    const Visibility::Reach reach = planner.visibility.reach(item.sequence, queries);
-    work.slabs[lane_index()] = {.queries = queries,
-                                .blocks = queries.empty() ? 0 : blocks_up_to(reach.any.end),
-                                .unmasked = reach.all};
-  }
+  const int slabs = planner.tile.slab_tokens.pieces(item.queries.size());
+  work.in_turns = slabs == kConfig.slabs && work.blocks > kDrawAheadBlocks;
+
+  const Range queries = planner.slab_of(item, lane_index());
+  const Visibility::Reach reach = planner.visibility.reach(item.sequence, queries);
+  const auto keys_before = [&](int key) -> unsigned { return greater(key - item.keys.begin, 0); };
+  const Slab slab{
+      .queries = queries,
+      .keys = queries.empty() ? 0 : greater<int>(keys_before(reach.any.end), 1),
+      .unmasked_blocks = {static_cast<int>(ceil_div(keys_before(reach.all.begin), kKeys)),
+                          static_cast<int>(keys_before(reach.all.end) / kKeys)}};
+  if (lane_index() < kConfig.slabs) work.slabs[(warpgroup + lane_index()) % kConfig.slabs] = slab;
+  warpgroup = (warpgroup + slabs) % kConfig.slabs;
 }
 
 template <ForwardConfig kConfig>
@@ -84,20 +92,29 @@ void find_items(SharedState<kConfig>& shared, const ForwardParams& params) {
   }
   Schedule schedule(params);
   auto assignments = shared.assignments();
-#pragma unroll 1
-  for (int parity = 0; schedule.seek(); parity ^= 1) {
-    Barrier& filled = assignments.reserve();
-    assignments.slot().item = schedule.item();
-    sync_warp();
-    divide_among_slabs<kConfig>(assignments.slot(), params.planner);
-    sync_warp();
-    filled.arrive();
-    assignments.advance();
-
-    // An item drawn early may wait behind a long one while other blocks run dry.
-    shared.item_wanted.wait(parity);
+  unsigned warpgroup = 0;
+  int wanted_parity = 0;
+  const auto draw = [&] {
     wait_for_previous_kernel();
     schedule.draw();
+  };
+#pragma unroll 1
+  for (; schedule.seek(); assignments.advance()) {
+    Barrier& filled = assignments.reserve();
+    auto& work = assignments.slot();
+    work.item = schedule.item();
+    work.blocks = ceil_div<unsigned>(greater(work.item.keys.size(), 1), kConfig.key_rows);
+    const bool is_short = work.blocks <= kDrawAheadBlocks;
+    if (is_short) draw();
+    sync_warp();
+    divide_among_slabs<kConfig>(work, params.planner, warpgroup);
+    sync_warp();
+    filled.arrive();
+    if (!is_short) {
+      shared.item_wanted.wait(wanted_parity);
+      wanted_parity ^= 1;
+      draw();
+    }
   }
   Barrier& filled = assignments.reserve();
   assignments.slot().blocks = 0;
@@ -117,7 +134,7 @@ void load_queries(SharedState<kConfig>& shared, const ForwardParams& params) {
 #pragma unroll 1
     for (const Slab& slab : work.slabs) {
       Barrier& filled = tiles.reserve();
-      if (uniform(slab.blocks) == 0) {
+      if (uniform(slab.keys) == 0) {
         filled.arrive();
       } else {
         const Range tokens{.begin = slab.queries.begin, .end = span.length};
@@ -130,7 +147,7 @@ void load_queries(SharedState<kConfig>& shared, const ForwardParams& params) {
   });
 }
 
-/// Loads K or V. `wanted`, if given, is told when two blocks of an item are left.
+/// Loads K or V. `wanted`, if given, is told when a long item nears its end.
 template <ForwardConfig kConfig, typename Cursor>
 void load_blocks(SharedState<kConfig>& shared, Cursor tiles, const TensorMap& map,
                  Barrier* wanted) {
@@ -142,7 +159,9 @@ void load_blocks(SharedState<kConfig>& shared, Cursor tiles, const TensorMap& ma
     const int blocks = uniform(work.blocks);
 #pragma unroll 1
     for (int block = blocks - 1; block >= 0; --block, tiles.advance()) {
-      if (wanted != nullptr && block == lesser(blocks - 1, 1)) wanted->arrive();
+      if (wanted != nullptr && blocks > kDrawAheadBlocks && block + 1 == kDrawAheadBlocks) {
+        wanted->arrive();
+      }
       const Range tokens{.begin = item.keys.begin + block * kRows, .end = item.keys.end};
       load_async(tiles.slot(), tiles.reserve(), map,
                  {item.sequence.keys, item.kv_head, tokens, kRows}, kRows);

@@ -16,6 +16,7 @@ struct alignas(16) Assignment {
   /// The item's key blocks, which start at its first key and are visited last to first. An item
   /// without keys has one empty block. 0 means that no item is left.
   int blocks;
+  int in_turns;  ///< Nonzero if the warpgroups take `Turns`.
 };
 
 template <ForwardConfig kConfig>
@@ -25,7 +26,7 @@ struct SharedState {
   static constexpr int kLoaderWarps = 3;
   static constexpr int kQuerySlots = kConfig.query_stages * kSlabs;
   static constexpr int kKeySlots = kConfig.key_stages;
-  /// One being written out, one for each block in flight, and one being looked up.
+  /// One being worked on, one for each block in flight, and one being looked up.
   static constexpr int kAssignmentSlots = kKeySlots + 2;
 
   using Work = Assignment<kSlabs>;

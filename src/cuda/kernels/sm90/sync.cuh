@@ -87,32 +87,35 @@ template <typename Slot, int kSlots>
 class RingCursor {
  public:
   RingCursor(Slot (&slots)[kSlots], RingBarriers<kSlots>& barriers, int first = 0)
-      : slots_(slots), barriers_(barriers), position_(first) {}
+      : slots_(slots), barriers_(barriers), index_(first) {}
 
-  [[nodiscard]] Slot& slot() const { return slots_[index()]; }
+  [[nodiscard]] Slot& slot() const { return slots_[index_]; }
 
   void advance(int count = 1) {
-    position_ += count;
-    if (position_ >= 2 * kSlots) position_ -= 2 * kSlots;
+    index_ += count;
+    if (index_ >= kSlots) {
+      index_ -= kSlots;
+      parity_ ^= 1;
+    }
   }
 
   // The writer's side.
 
   /// Waits until the slot may be written, and returns the barrier that says when it has been.
   [[nodiscard]] Barrier& reserve() const {
-    barriers_.emptied[index()].wait(parity() ^ 1);
-    return barriers_.filled[index()];
+    barriers_.emptied[index_].wait(parity_ ^ 1);
+    return barriers_.filled[index_];
   }
 
   // A reader's side.
 
   const Slot& acquire() const {
-    barriers_.filled[index()].wait(parity());
+    barriers_.filled[index_].wait(parity_);
     return slot();
   }
 
   void release(int advance_by = 1) {
-    barriers_.emptied[index()].arrive();
+    barriers_.emptied[index_].arrive();
     advance(advance_by);
   }
 
@@ -123,12 +126,10 @@ class RingCursor {
   }
 
  private:
-  [[nodiscard]] int parity() const { return position_ >= kSlots ? 1 : 0; }
-  [[nodiscard]] int index() const { return position_ - kSlots * parity(); }
-
   Slot (&slots_)[kSlots];
   RingBarriers<kSlots>& barriers_;
-  int position_;  ///< Counts two laps.
+  int index_;
+  int parity_ = 0;  ///< Of the lap.
 };
 
 /// Gives the tensor cores to the warpgroups in turn, so that one's softmax runs under another's
@@ -140,17 +141,33 @@ class Turns {
     if (warpgroup == kWarpgroups - 1) pass();
   }
 
-  void take() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup_), "n"(2 * kWarpgroupThreads) : "memory");
+  /// All warpgroups must take the same number of turns while they are enabled.
+  void enable(bool enabled) { enabled_ = enabled; }
+
+  /// Runs `start_products` in this warpgroup's turn.
+  template <typename Body>
+  void take(Body start_products) const {
+    wait();
+    start_products();
+    pass();
+  }
+
+ private:
+  void wait() const {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p bar.sync %1, %2; }" ::"r"(enabled_),
+                 "r"(1 + warpgroup_), "n"(2 * kWarpgroupThreads)
+                 : "memory");
   }
 
   void pass() const {
     const int next = warpgroup_ == kWarpgroups - 1 ? 0 : warpgroup_ + 1;
-    asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * kWarpgroupThreads) : "memory");
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p bar.arrive %1, %2; }" ::"r"(enabled_),
+                 "r"(1 + next), "n"(2 * kWarpgroupThreads)
+                 : "memory");
   }
 
- private:
   int warpgroup_;
+  int enabled_ = 1;
 };
 
 }  // namespace onepass::cuda

@@ -55,30 +55,34 @@ void wait_for(Accumulator<kColumns>& result) {
   pin(result);
 }
 
-/// Starts `product = left · rightᵀ`. `left` is a `SharedTile` or an `Operand`.
-template <typename Left, int kRows, int kDepth>
-void multiply_transposed_async(Accumulator<kRows>& product, const Left& left,
+/// Starts `product = left · rightᵀ` for the first `kWidth` rows of `right`. `left` is a
+/// `SharedTile` or an `Operand`.
+template <typename Left, int kWidth, int kRows, int kDepth>
+void multiply_transposed_async(Accumulator<kWidth>& product, const Left& left,
                                const SharedTile<kRows, kDepth>& right) {
   begin_product();
-  unrolled<kDepth / kStepDepth>([&](int step) {
-    wgmma</*kRowsAreDepth=*/0>(product.value, column_step(left, step), column_step(right, step),
-                               /*accumulate=*/step > 0);
-  });
+  wgmma</*kAdd=*/false, /*kRowsAreDepth=*/0>(product.value, column_step(left, 0),
+                                             column_step(right, 0));
+#pragma unroll
+  for (int step = 1; step < kDepth / kStepDepth; ++step) {
+    wgmma</*kAdd=*/true, /*kRowsAreDepth=*/0>(product.value, column_step(left, step),
+                                              column_step(right, step));
+  }
   end_product();
 }
 
-/// Starts `sum += left · right`, or `sum = left · right` unless `accumulate`.
-template <int kColumns, int kDepth>
-void multiply_async(Accumulator<kColumns>& sum, Operand<kDepth>& left,
-                    const SharedTile<kDepth, kColumns>& right, bool accumulate) {
+/// Starts `sum += left · right` for the first `kDepth` rows of `right`.
+template <int kColumns, int kDepth, int kRows>
+void accumulate_async(Accumulator<kColumns>& sum, Operand<kDepth>& left,
+                      const SharedTile<kRows, kColumns>& right) {
   pin(sum);
   pin(left);
   begin_product();
-  unrolled<kDepth / kStepDepth>([&](int step) {
-    wgmma</*kRowsAreDepth=*/1>(sum.value, column_step(left, step),
-                               describe(right, step * kStepDepth * kPanelRowBytes),
-                               accumulate || step > 0);
-  });
+#pragma unroll
+  for (int step = 0; step < kDepth / kStepDepth; ++step) {
+    wgmma</*kAdd=*/true, /*kRowsAreDepth=*/1>(sum.value, column_step(left, step),
+                                              describe(right, step * kStepDepth * kPanelRowBytes));
+  }
   end_product();
 }
 
