@@ -1,3 +1,4 @@
 target_sources(onepass PRIVATE validate.cpp)
 target_sources(onepass PRIVATE os.cpp)
 target_link_libraries(onepass PRIVATE ${CMAKE_DL_LIBS})
+target_sources(onepass PRIVATE validate_backward.cpp)

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <memory>
 
+#include "core/backward_call.hpp"
 #include "core/call.hpp"
 #include "onepass/attention.hpp"
 #include "onepass/system.hpp"
@@ -26,6 +27,9 @@ class Backend {
                                                             std::size_t bytes) const = 0;
   /// Copies between host and device, either way, in order with the work on the default stream.
   virtual void copy(int device, void* to, const void* from, std::size_t bytes) const = 0;
+
+  [[nodiscard]] virtual std::size_t backward_workspace_bytes(const BackwardCall& call) const = 0;
+  virtual void backward(const BackwardCall& call, const Execution& execution) const = 0;
 };
 
 }  // namespace onepass

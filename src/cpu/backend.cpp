@@ -9,6 +9,7 @@
 #include <new>
 #include <string>
 
+#include "core/errors.hpp"
 #include "core/portable/planner.hpp"
 #include "cpu/kernel.hpp"
 
@@ -99,6 +100,14 @@ class CpuBackend final : public Backend {
 
   void copy(int /*device*/, void* to, const void* from, std::size_t bytes) const override {
     std::memcpy(to, from, bytes);
+  }
+
+  [[nodiscard]] std::size_t backward_workspace_bytes(const BackwardCall& /*call*/) const override {
+    fail(ErrorCode::kUnsupported, "the CPU back end computes no gradients");
+  }
+
+  void backward(const BackwardCall& /*call*/, const Execution& /*execution*/) const override {
+    fail(ErrorCode::kUnsupported, "the CPU back end computes no gradients");
   }
 
  private:

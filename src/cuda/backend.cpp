@@ -5,6 +5,7 @@
 #include <string>
 
 #include "core/errors.hpp"
+#include "cuda/backward.hpp"
 #include "cuda/disk_cache.hpp"
 #include "cuda/dtypes.hpp"
 #include "cuda/forward.hpp"
@@ -83,6 +84,18 @@ class CudaBackend final : public Backend {
     check(driver().cuMemcpy(reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from),
                             bytes),
           "copying memory");
+  }
+
+  [[nodiscard]] std::size_t backward_workspace_bytes(const BackwardCall& call) const override {
+    require_supported(call.forward.dtype);
+    return cuda::backward_workspace_bytes(call);
+  }
+
+  void backward(const BackwardCall& call, const Execution& execution) const override {
+    require_supported(call.forward.dtype);
+    Gpu& gpu = Gpu::at(call.forward.device.index);
+    const Gpu::Scope scope(gpu);
+    cuda::backward(gpu, call, execution);
   }
 };
 

@@ -99,6 +99,12 @@ class Faulty final : public Backend {
   void copy(int device, void* to, const void* from, std::size_t bytes) const override {
     cpu::backend().copy(device, to, from, bytes);
   }
+  [[nodiscard]] std::size_t backward_workspace_bytes(const BackwardCall& call) const override {
+    return cpu::backend().backward_workspace_bytes(call);
+  }
+  void backward(const BackwardCall& call, const Execution& execution) const override {
+    cpu::backend().backward(call, execution);
+  }
 
  private:
   Forward forward_;

@@ -21,6 +21,10 @@ class AbsentBackend final : public Backend {
   void forward(const Call&, const Execution&) const override { refuse(); }
   [[nodiscard]] std::shared_ptr<std::byte> allocate(int, std::size_t) const override { refuse(); }
   void copy(int, void*, const void*, std::size_t) const override { refuse(); }
+  [[nodiscard]] std::size_t backward_workspace_bytes(const BackwardCall&) const override {
+    refuse();
+  }
+  void backward(const BackwardCall&, const Execution&) const override { refuse(); }
 };
 
 }  // namespace

@@ -1,0 +1,39 @@
+// The gradients of attention. These functions are safe to call from many threads, and throw
+// `Error`.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "onepass/attention.hpp"
+#include "onepass/problem.hpp"
+
+namespace onepass {
+
+/// With p = exp(scores - lse) and delta = dout · out - dlse for each row, the gradient of a score
+/// is p * (dout · v - delta).
+///
+/// Every element of dq, dk, dv and dsinks is written. Padding rows, rows that see no key and keys
+/// that no query sees get zeros. The inputs may hold anything in padding rows.
+struct BackwardProblem {
+  /// The forward call. Its out and lse are inputs here, and lse is required. Both are used as
+  /// given, so those of a larger set of keys give these keys' share of the gradients.
+  Problem forward;
+  Tensor dout;                 ///< The gradient of out, with its shape and type.
+  std::optional<Tensor> dlse;  ///< The gradient of lse, with its shape and type. Default: 0.
+
+  Tensor dq;  ///< With q's shape and type, and so on.
+  Tensor dk;
+  Tensor dv;
+  std::optional<Tensor> dsinks;  ///< float32 (heads), whatever the type of the sinks.
+};
+
+/// The scratch memory that `attention_backward` needs. It is never more than linear in the tokens.
+std::size_t backward_workspace_bytes(const BackwardProblem& problem);
+
+/// Fills the gradients on the device that holds the tensors. The same call gives the same bits. On
+/// CUDA it queues the work on the stream, never waits for the GPU, and can be captured in a graph.
+/// The workspace may hold anything, and may have any alignment.
+void attention_backward(const BackwardProblem& problem, const Execution& execution = {});
+
+}  // namespace onepass

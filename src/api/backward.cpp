@@ -1,0 +1,20 @@
+#include "onepass/backward.hpp"
+
+#include "api/dispatch.hpp"
+#include "core/backward_call.hpp"
+#include "core/errors.hpp"
+
+namespace onepass {
+
+std::size_t backward_workspace_bytes(const BackwardProblem& problem) {
+  const BackwardCall call = validate(problem);
+  return call.empty() ? 0 : backend_of(call.forward.device.kind).backward_workspace_bytes(call);
+}
+
+void attention_backward(const BackwardProblem& problem, const Execution& execution) {
+  require(execution.threads >= 0, "threads (", execution.threads, ") must not be negative");
+  const BackwardCall call = validate(problem);
+  if (!call.empty()) backend_of(call.forward.device.kind).backward(call, execution);
+}
+
+}  // namespace onepass

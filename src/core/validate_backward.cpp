@@ -1,0 +1,123 @@
+// The rules that `BackwardProblem` adds to those of its forward call.
+#include <algorithm>
+#include <optional>
+
+#include "core/argument.hpp"
+#include "core/backward_call.hpp"
+#include "core/errors.hpp"
+
+namespace onepass {
+namespace {
+
+HeadsView heads_view(const Argument& tensor) {
+  return {.data = tensor.data(),
+          .batch_stride = tensor.stride(-4),
+          .token_stride = tensor.stride(-3),
+          .head_stride = tensor.stride(-2),
+          .dim_stride = tensor.stride(-1)};
+}
+
+HeadsView lse_view(const Argument& lse) {
+  return {.data = lse.data(),
+          .batch_stride = lse.stride(-3),
+          .token_stride = lse.stride(-1),
+          .head_stride = lse.stride(-2)};
+}
+
+void require_like(const Argument& gradient, const Argument& model) {
+  require(gradient.dtype() == model.dtype(), gradient.name(), " must be ", model.dtype(), ", like ",
+          model.name(), ", but is ", gradient.dtype());
+  require(std::ranges::equal(gradient.shape().sizes, model.shape().sizes), gradient.name(),
+          " must have shape ", model.shape(), ", like ", model.name(), ", but has ",
+          gradient.shape());
+}
+
+class BackwardValidator {
+ public:
+  explicit BackwardValidator(const BackwardProblem& problem)
+      : problem_(problem),
+        device_(problem.forward.q.device),
+        dq_("dq", problem.dq, device_),
+        dk_("dk", problem.dk, device_),
+        dv_("dv", problem.dv, device_) {
+    if (problem.dsinks) dsinks_.emplace("dsinks", *problem.dsinks, device_);
+  }
+
+  [[nodiscard]] BackwardCall call(const Call& forward, const Tensor& given_lse) const {
+    const Problem& given = problem_.forward;
+    const Argument k = input("k", given.k);
+    const Argument lse = input("lse", given_lse);
+    const Argument dout = input("dout", problem_.dout);
+    require_like(dout, input("out", given.out));
+    require_like(dq_, input("q", given.q));
+    require_like(dk_, k);
+    require_like(dv_, input("v", given.v));
+    for (const Argument* gradient : {&dq_, &dk_, &dv_}) gradient->require_no_broadcast();
+    dk_.require_apart_from(dq_);
+    dv_.require_apart_from(dq_);
+    dv_.require_apart_from(dk_);
+    require_size_in_range(forward, k);
+
+    BackwardCall call{.forward = forward,
+                      .dout = heads_view(dout),
+                      .dq = heads_view(dq_),
+                      .dk = heads_view(dk_),
+                      .dv = heads_view(dv_)};
+    if (problem_.dlse) {
+      const Argument dlse = input("dlse", *problem_.dlse);
+      require_like(dlse, lse);
+      call.dlse = lse_view(dlse);
+    }
+    if (dsinks_) call.dsinks = dsinks_view(*dsinks_, forward.batch.heads);
+    return call;
+  }
+
+ private:
+  [[nodiscard]] Argument input(const char* name, const Tensor& tensor) const {
+    const Argument argument(name, tensor, device_);
+    for (const Argument* gradient : {&dq_, &dk_, &dv_}) gradient->require_apart_from(argument);
+    if (dsinks_) dsinks_->require_apart_from(argument);
+    return argument;
+  }
+
+  static void require_size_in_range(const Call& call, const Argument& k) {
+    const int widest = greater(call.head_dim, call.value_dim);
+    require(widest <= kMaxBackwardHeadDim, "the head size (", widest, ") must be at most ",
+            kMaxBackwardHeadDim, " for gradients");
+    const Batch& batch = call.batch;
+    require(batch.heads > 0 || k.size(-2) == 0, "q must have heads if k has, for gradients");
+    // Work is cut by keys here, so they are bounded as the queries are.
+    const Offset tokens = Offset{call.entries(batch.keys)} * batch.keys.tokens;
+    require(tokens <= kMaxQueryRows / greater(batch.kv_heads(), 1), "k of shape ", k.shape(),
+            " is too large for gradients: tokens x heads must be at most ", kMaxQueryRows);
+  }
+
+  [[nodiscard]] HeadsView dsinks_view(const Argument& dsinks, int heads) const {
+    const std::optional<Tensor>& sinks = problem_.forward.sinks;
+    if (!sinks) fail(ErrorCode::kInvalidArgument, "dsinks needs sinks");
+    require(dsinks.dtype() == DType::kFloat32, "dsinks must be float32, but is ", dsinks.dtype());
+    dsinks.require_shape({heads}, "(heads)");
+    dsinks.require_no_broadcast();
+    static_cast<void>(input("sinks", *sinks));
+    for (const Argument* gradient : {&dq_, &dk_, &dv_}) dsinks.require_apart_from(*gradient);
+    return {.data = dsinks.data(), .head_stride = dsinks.stride(-1)};
+  }
+
+  const BackwardProblem& problem_;
+  Device device_;
+  Argument dq_;
+  Argument dk_;
+  Argument dv_;
+  std::optional<Argument> dsinks_;
+};
+
+}  // namespace
+
+BackwardCall validate(const BackwardProblem& problem) {
+  const std::optional<Tensor>& lse = problem.forward.lse;
+  if (!lse) fail(ErrorCode::kInvalidArgument, "lse is required for gradients");
+  const Call forward = validate(problem.forward);
+  return BackwardValidator(problem).call(forward, *lse);
+}
+
+}  // namespace onepass
