@@ -3,6 +3,7 @@
 #define ONEPASS_ISA_FEATURES "avx2,fma,f16c"
 #define ONEPASS_VECTOR_BITS 256
 
+#include "cpu/kernel/backward.hpp"
 #include "cpu/kernel/tile.hpp"
 
 namespace onepass::cpu {
@@ -11,5 +12,7 @@ void forward_avx2(const Call& call, const Planner& planner, const WorkItem& item
                   Scratch& scratch) {
   avx2::forward(call, planner, item, scratch);
 }
+
+const BackwardKernel kBackwardAvx2 = avx2::kBackward;
 
 }  // namespace onepass::cpu

@@ -3,6 +3,7 @@
 #define ONEPASS_ISA_FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"
 #define ONEPASS_VECTOR_BITS 512
 
+#include "cpu/kernel/backward.hpp"
 #include "cpu/kernel/tile.hpp"
 
 namespace onepass::cpu {
@@ -11,5 +12,7 @@ void forward_avx512(const Call& call, const Planner& planner, const WorkItem& it
                     Scratch& scratch) {
   avx512::forward(call, planner, item, scratch);
 }
+
+const BackwardKernel kBackwardAvx512 = avx512::kBackward;
 
 }  // namespace onepass::cpu

@@ -3,24 +3,18 @@
 
 #include <omp.h>
 
-#include <atomic>
 #include <cstring>
 #include <memory>
 #include <new>
 #include <string>
 
-#include "core/errors.hpp"
 #include "core/portable/planner.hpp"
+#include "cpu/backward.hpp"
 #include "cpu/kernel.hpp"
+#include "cpu/team.hpp"
 
 namespace onepass::cpu {
 namespace {
-
-Offset count_items(const Planner& planner) {
-  Offset items = 0;
-  for (int run = 0; run < planner.runs(); ++run) items += planner.items_in(run);
-  return items;
-}
 
 /// Only the slabs in a tile depend on `threads`, and they change no result.
 Planner plan(const Call& call, int threads) {
@@ -38,35 +32,10 @@ Planner plan(const Call& call, int threads) {
   return planner;
 }
 
-/// Each calling thread keeps its team's scratch, since fresh pages cost more than a short call.
-Scratch* scratch_for(int threads) {
-  thread_local std::unique_ptr<Scratch[]> scratch;
-  thread_local int capacity = 0;
-  if (capacity < threads) {
-    scratch = std::make_unique_for_overwrite<Scratch[]>(threads);
-    capacity = threads;
-  }
-  return scratch.get();
-}
-
-/// One thread's share. Items are numbered on through the runs.
-void take_items(Kernel& kernel, const Call& call, const Planner& planner,
-                std::atomic<Offset>& next_item, Scratch& scratch) {
-  Offset item = next_item++;
-  Offset run_start = 0;
-  for (int run = 0; run < planner.runs(); ++run) {
-    const Offset run_end = run_start + planner.items_in(run);
-    for (; item < run_end; item = next_item++) {
-      kernel(call, planner, planner.item(run, static_cast<int>(item - run_start)), scratch);
-    }
-    run_start = run_end;
-  }
-}
-
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const char* instruction_set, Kernel* kernel)
-      : instruction_set_(instruction_set), kernel_(kernel) {}
+  CpuBackend(const char* instruction_set, Kernel* kernel, const BackwardKernel* backward_kernel)
+      : instruction_set_(instruction_set), kernel_(kernel), backward_kernel_(backward_kernel) {}
 
   [[nodiscard]] BackendInfo info() const override {
     return {.name = "cpu",
@@ -78,17 +47,11 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::size_t workspace_bytes(const Call& /*call*/) const override { return 0; }
 
   void forward(const Call& call, const Execution& execution) const override {
-    // OpenMP ends the process if it cannot start a thread, so a wild request is cut down.
-    constexpr int kMaxThreads = 1024;
-    const int allowed =
-        lesser(execution.threads > 0 ? execution.threads : omp_get_max_threads(), kMaxThreads);
-    const Planner planner = plan(call, allowed);
-    Scratch* scratch = scratch_for(allowed);
-    std::atomic<Offset> next_item = 0;
-
-    // The team keeps its size even if there are fewer items: resizing it restarts threads.
-#pragma omp parallel num_threads(allowed) if (count_items(planner) > 1)
-    take_items(*kernel_, call, planner, next_item, scratch[omp_get_thread_num()]);
+    const int threads = team_size(execution);
+    const Planner planner = plan(call, threads);
+    share_items(planner, threads, [&](const WorkItem& item, Scratch& scratch) {
+      kernel_(call, planner, item, scratch);
+    });
   }
 
   [[nodiscard]] std::shared_ptr<std::byte> allocate(int /*device*/,
@@ -102,24 +65,25 @@ class CpuBackend final : public Backend {
     std::memcpy(to, from, bytes);
   }
 
-  [[nodiscard]] std::size_t backward_workspace_bytes(const BackwardCall& /*call*/) const override {
-    fail(ErrorCode::kUnsupported, "the CPU back end computes no gradients");
+  [[nodiscard]] std::size_t backward_workspace_bytes(const BackwardCall& call) const override {
+    return cpu::backward_workspace_bytes(*backward_kernel_, call);
   }
 
-  void backward(const BackwardCall& /*call*/, const Execution& /*execution*/) const override {
-    fail(ErrorCode::kUnsupported, "the CPU back end computes no gradients");
+  void backward(const BackwardCall& call, const Execution& execution) const override {
+    cpu::backward(*backward_kernel_, call, execution);
   }
 
  private:
   const char* instruction_set_;
   Kernel* kernel_;
+  const BackwardKernel* backward_kernel_;
 };
 
 std::vector<const Backend*> detect_backends() {
   std::vector<const Backend*> supported;
 #ifdef __x86_64__
-  static const CpuBackend avx512("avx512", forward_avx512);
-  static const CpuBackend avx2("avx2", forward_avx2);
+  static const CpuBackend avx512("avx512", forward_avx512, &kBackwardAvx512);
+  static const CpuBackend avx2("avx2", forward_avx2, &kBackwardAvx2);
   __builtin_cpu_init();
   // Every processor with these two has F16C, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
@@ -130,7 +94,7 @@ std::vector<const Backend*> detect_backends() {
     supported.push_back(&avx2);
   }
 #endif
-  static const CpuBackend baseline("baseline", forward_baseline);
+  static const CpuBackend baseline("baseline", forward_baseline, &kBackwardBaseline);
   supported.push_back(&baseline);
   return supported;
 }

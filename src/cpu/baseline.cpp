@@ -2,6 +2,7 @@
 #define ONEPASS_ISA baseline
 #define ONEPASS_VECTOR_BITS 128
 
+#include "cpu/kernel/backward.hpp"
 #include "cpu/kernel/tile.hpp"
 
 namespace onepass::cpu {
@@ -10,5 +11,7 @@ void forward_baseline(const Call& call, const Planner& planner, const WorkItem& 
                       Scratch& scratch) {
   baseline::forward(call, planner, item, scratch);
 }
+
+const BackwardKernel kBackwardBaseline = baseline::kBackward;
 
 }  // namespace onepass::cpu

@@ -57,7 +57,8 @@ class Rows {
     read_as<DType::kBFloat16>(tokens, head, to, upcoming);
   }
 
-  void write(int token, int head, const double* from, double factor) const {
+  template <typename Real>
+  void write(int token, int head, const Real* from, double factor) const {
     if (dtype_ == DType::kFloat32) return write_as<DType::kFloat32>(token, head, from, factor);
     if (dtype_ == DType::kFloat16) return write_as<DType::kFloat16>(token, head, from, factor);
     write_as<DType::kBFloat16>(token, head, from, factor);
@@ -100,8 +101,8 @@ class Rows {
     }
   }
 
-  template <DType Type>
-  void write_as(int token, int head, const double* from, double factor) const {
+  template <DType Type, typename Real>
+  void write_as(int token, int head, const Real* from, double factor) const {
     std::byte* row = address<Type>(token, head);
     for (int dim = 0; dim < dims_; ++dim) {
       write_float(row, Type, dim * view_.dim_stride, static_cast<float>(from[dim] * factor));

@@ -30,6 +30,11 @@ inline void store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof ve
 
 inline Floats broadcast(float value) { return value - Floats{}; }
 
+template <std::size_t... Lane>
+inline Ints lane_numbers(std::index_sequence<Lane...> /*lanes*/) {
+  return Ints{Lane...};
+}
+
 /// Ignores a NaN in `candidate`.
 inline Floats raise_to(Floats peak, Floats candidate) {
   return candidate > peak ? candidate : peak;

@@ -1,0 +1,17 @@
+// The backward pass on the CPU.
+#pragma once
+
+#include <cstddef>
+
+#include "core/backward_call.hpp"
+#include "cpu/backward_kernel.hpp"
+#include "onepass/attention.hpp"
+
+namespace onepass::cpu {
+
+[[nodiscard]] std::size_t backward_workspace_bytes(const BackwardKernel& kernel,
+                                                   const BackwardCall& call);
+
+void backward(const BackwardKernel& kernel, const BackwardCall& call, const Execution& execution);
+
+}  // namespace onepass::cpu
