@@ -57,6 +57,15 @@ struct BadLengths {
   std::vector<std::int64_t> values;
 };
 
+/// What a case of the backward pass has besides its forward call.
+struct Backward {
+  bool dlse = false;
+  bool merged = false;  ///< out and lse also cover keys that the call does not have.
+  Layout dout_layout;
+  Layout gradient_layout;  ///< Of dq, dk and dv.
+  Values dout;
+};
+
 struct Case {
   Lengths queries = dense(2, 150);
   Lengths keys = queries;
@@ -88,6 +97,7 @@ struct Case {
   std::optional<float> padding_value;  ///< For the padding rows of q, k and v, instead of NaN.
   bool exact = false;                  ///< out is known to be representable, and must be hit.
   std::optional<BadLengths> bad_lengths;
+  std::optional<Backward> backward;
 
   // `Cases::add` fills these in.
   std::string name;
@@ -116,6 +126,7 @@ void add_shape_cases(Cases& cases);
 void add_feature_cases(Cases& cases);
 void add_extreme_cases(Cases& cases);
 void add_random_cases(Cases& cases);
+void add_backward_cases(Cases& cases);
 
 [[nodiscard]] Case random_case(std::uint64_t seed);
 

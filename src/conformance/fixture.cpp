@@ -89,6 +89,7 @@ Fixture::Fixture(const Case& description) : case_(description), random_(seed_of(
   add_lengths();
   add_score_options();
   problem.mask = case_.mask;
+  if (case_.backward) add_gradients(*case_.backward);
 }
 
 std::vector<Tensor*> Fixture::tensors_of(Problem& problem) {
@@ -108,6 +109,11 @@ void Fixture::poison_outputs() {
       std::fill_n(address_of(tensor, offset), bytes_of(tensor.dtype), kPoison);
     });
   };
+  if (backward) {
+    for (const Tensor* gradient : {&backward->dq, &backward->dk, &backward->dv}) poison(*gradient);
+    if (backward->dsinks) poison(*backward->dsinks);
+    return;
+  }
   poison(problem.out);
   if (problem.lse) poison(*problem.lse);
 }
@@ -168,11 +174,15 @@ void Fixture::add_inputs() {
 
 void Fixture::add_outputs() {
   problem.out = rows("out", case_.queries, case_.heads, case_.value_dim, case_.out_layout);
-  if (!case_.lse) return;
+  if (case_.lse) problem.lse = row_numbers("lse");
+}
+
+/// A float32 number for each query row, as in LSE.
+Tensor Fixture::row_numbers(const char* name) {
   const Tensor lse =
-      allocate("lse", DType::kFloat32, shape_for(case_.queries, case_.heads, 1), case_.lse_layout);
-  problem.lse = case_.queries.packed ? with_axes(lse, {kHead, kToken})
-                                     : with_axes(lse, {kBatch, kHead, kToken});
+      allocate(name, DType::kFloat32, shape_for(case_.queries, case_.heads, 1), case_.lse_layout);
+  return case_.queries.packed ? with_axes(lse, {kHead, kToken})
+                              : with_axes(lse, {kBatch, kHead, kToken});
 }
 
 void Fixture::add_lengths() {

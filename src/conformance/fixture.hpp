@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "conformance/case.hpp"
 #include "conformance/random.hpp"
+#include "onepass/backward.hpp"
 #include "onepass/problem.hpp"
 
 namespace onepass::conformance {
@@ -32,12 +34,14 @@ class Fixture {
 
   /// Its tensors point into `buffers`.
   Problem problem;
+  std::optional<BackwardProblem> backward;  ///< Its forward call is `problem`.
   std::vector<Buffer> buffers;
 
   /// Every tensor that `problem` has.
   static std::vector<Tensor*> tensors_of(Problem& problem);
+  static std::vector<Tensor*> tensors_of(BackwardProblem& problem);
 
-  /// Poisons the elements of out and lse again, and nothing between them.
+  /// Poisons the elements of the outputs again, and nothing between them.
   void poison_outputs();
 
  private:
@@ -50,6 +54,9 @@ class Fixture {
   void add_lengths();
   void add_score_options();
   void fill(const Tensor& tensor, const Lengths& lengths, const Values& values);
+  Tensor row_numbers(const char* name);
+  void add_gradients(const Backward& description);
+  void fill_forward_results(const BackwardProblem& gradients, bool merged);
 
   const Case& case_;
   Random random_;

@@ -4,11 +4,14 @@
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "conformance/case.hpp"
 #include "conformance/compare.hpp"
+#include "conformance/compare_gradients.hpp"
 #include "conformance/fixture.hpp"
+#include "core/backward_call.hpp"
 #include "core/call.hpp"
 #include "core/errors.hpp"
 
@@ -38,26 +41,29 @@ class Trial {
     for (const Buffer& buffer : fixture_.buffers) mirror(buffer);
     on_device_ = fixture_.problem;
     for (Tensor* tensor : Fixture::tensors_of(on_device_)) relocate(*tensor);
+    backward_ = fixture_.backward;
+    if (!backward_) return;
+    for (Tensor* tensor : Fixture::tensors_of(*backward_)) relocate(*tensor);
   }
 
   /// Empty if the case passes.
   std::string faults() {
     upload();  // Validation reads lengths that are on the CPU.
     if (case_.bad_lengths && device_.kind == DeviceKind::kCpu) return faults_in_refusal();
-    const Call call = validate(on_device_);
-    add_workspace(call.empty() ? 0 : backend_.workspace_bytes(call));
+    add_workspace(workspace_bytes());
     const Snapshot inputs = fixture_.buffers;
 
     std::string faults;
-    execute(call);
+    execute();
     // Lengths on a GPU cannot be refused. Then out is unspecified, but nothing else may change.
     if (!case_.bad_lengths) {
       Strictness strictness{.exact = case_.exact};
       if (device_.kind == DeviceKind::kCuda) strictness.tanh_error = 0x1p-11;  // tanh.approx
-      faults = compare(fixture_.problem, strictness);
+      faults = fixture_.backward ? compare_gradients(*fixture_.backward, strictness)
+                                 : compare(fixture_.problem, strictness);
       const Snapshot first_run = fixture_.buffers;
       fixture_.poison_outputs();
-      execute(call);
+      execute();
       faults += labelled("A second run differs at ", first_difference(first_run, fixture_.buffers));
     }
     fixture_.poison_outputs();
@@ -72,7 +78,7 @@ class Trial {
   std::string faults_in_refusal() {
     const Snapshot inputs = fixture_.buffers;
     try {
-      backend_.forward(validate(on_device_), {});
+      launch();
     } catch (const Error& error) {
       if (error.code() != ErrorCode::kInvalidArgument) throw;
       download();
@@ -101,9 +107,28 @@ class Trial {
         mirror(fixture_.buffers.emplace_back("the workspace", bytes)) + Buffer::kGuardBytes, bytes};
   }
 
-  void execute(const Call& call) {
-    upload();
+  [[nodiscard]] std::size_t workspace_bytes() const {
+    if (backward_) {
+      const BackwardCall call = validate(*backward_);
+      return call.empty() ? 0 : backend_.backward_workspace_bytes(call);
+    }
+    const Call call = validate(on_device_);
+    return call.empty() ? 0 : backend_.workspace_bytes(call);
+  }
+
+  void launch() const {
+    if (backward_) {
+      const BackwardCall call = validate(*backward_);
+      if (!call.empty()) backend_.backward(call, {.workspace = workspace_});
+      return;
+    }
+    const Call call = validate(on_device_);
     if (!call.empty()) backend_.forward(call, {.workspace = workspace_});
+  }
+
+  void execute() {
+    upload();
+    launch();
     download();
     // What a call leaves in its workspace is its own business.
     std::fill_n(fixture_.buffers.back().bytes.begin() + Buffer::kGuardBytes, workspace_.size(),
@@ -130,6 +155,7 @@ class Trial {
   Fixture fixture_;
   std::vector<std::shared_ptr<std::byte>> mirrors_;  ///< The device's copy of each buffer.
   Problem on_device_;
+  std::optional<BackwardProblem> backward_;  ///< On the device too.
   std::span<std::byte> workspace_;
 };
 
@@ -139,6 +165,7 @@ Cases collect_cases() {
   add_feature_cases(cases);
   add_extreme_cases(cases);
   add_random_cases(cases);
+  add_backward_cases(cases);
   return cases;
 }
 
