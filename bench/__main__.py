@@ -12,10 +12,11 @@ import torch
 from tqdm import tqdm
 
 import onepass
-from bench import capture, overheads, timing, workloads
-from bench.contenders import OURS, PEERS, Contender, load_peer, ours
+from bench import backward, capture, overheads, timing, workloads
+from bench.contenders import ORDERED_FA3, OURS, PEERS, Contender, load_peer, ours
 from bench.real import measure_layer
 from bench.recorded import add_recorded_fa3
+from bench.reference import SampledCheck
 from bench.report import Report
 from bench.rows import measure
 from bench.workloads import Workload
@@ -31,6 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--group", nargs="+", help="only the rows of these groups")
     add("--peers", nargs="*", choices=PEERS["cuda"] + PEERS["cpu"], help="default: all installed")
     add("--device", choices=list(PEERS), default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--backward", action="store_true", help="time the rows' backward pass, and nothing else")
     add("--sustained", nargs="?", const="llama8b-4x8k", metavar="GLOB",
         help="also time these rows under a second of load (default: %(const)s)")  # fmt: skip
     add("--real", nargs="?", const="", metavar="FILE",
@@ -72,16 +74,24 @@ def run(arguments: argparse.Namespace) -> Report:
     # Bad arguments must show before minutes are spent.
     chosen = [] if "rows" in arguments.skip else _select(path, arguments.name, arguments.group)
     held = _select(path, [arguments.sustained], None) if arguments.sustained else []
+    if arguments.backward:
+        chosen, held = backward.backward_rows(chosen), backward.backward_rows(held)
+        if not chosen and not held:
+            raise ValueError("--backward: none of the chosen workloads has a backward pass")
     layers = []
     if arguments.real is not None:
         layers = capture.load(Path(arguments.real)) if arguments.real else capture.capture()
 
     report = _new_report(device)
     peers = PEERS[device] if arguments.peers is None else arguments.peers
-    contenders: dict[str, Contender] = {OURS: ours}
+    contenders: dict[str, Contender] = {OURS: backward.ours if arguments.backward else ours}
+    load = backward.load_peer if arguments.backward else load_peer
+    checker = backward.GradientCheck if arguments.backward else SampledCheck
+    if arguments.backward and "fa3" in peers:
+        peers = [*peers, ORDERED_FA3]
     for name in peers:
         try:
-            contenders[name] = load_peer(name)
+            contenders[name] = load(name)
         except ImportError as error:
             report.notes.append(f"{name} is not installed: {error}")
 
@@ -93,9 +103,11 @@ def run(arguments: argparse.Namespace) -> Report:
             if workload.missing_features:
                 report.not_supported[workload.name] = workload.missing_features
             else:
-                results.append(measure(workload, contenders, device, timer))
+                results.append(measure(workload, contenders, device, timer, checker))
     if report.rows and "fa3" in peers and "fa3" not in contenders:
-        report.notes.append(add_recorded_fa3(report.rows, report.device_name))
+        report.notes.append(add_recorded_fa3(report.rows, report.device_name, arguments.backward))
+    if arguments.backward:
+        return report
 
     report.real_layers = [measure_layer(layer, device) for layer in _progress(layers, "layers")]
     if "host" not in arguments.skip:

@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -12,11 +13,12 @@ import onepass
 from bench.inputs import Inputs
 from bench.workloads import Workload
 
-Call = Callable[[Inputs], Tensor]
+Call = Callable[[Inputs], Any]  # It gives out, or the gradients.
 Contender = Callable[[Workload], Call]
 
 OURS = "onepass"
 PEERS = {"cpu": ["sdpa"], "cuda": ["cudnn", "fa2", "fa3", "fa4"]}
+ORDERED_FA3 = "fa3-det"  # It joins fa3 in the backward pass.
 
 
 def ours(workload: Workload) -> Call:
@@ -56,7 +58,7 @@ def sdpa(backend: SDPBackend, workload: Workload) -> Call:
     return call
 
 
-def flash_attention(module_name: str, unbounded: int | None) -> Contender:
+def flash_attention(module_name: str, unbounded: int | None, **modes: bool) -> Contender:
     """FlashAttention-3 and -4 name these arguments alike, but for an unbounded window side."""
     module = importlib.import_module(module_name)
 
@@ -65,7 +67,7 @@ def flash_attention(module_name: str, unbounded: int | None) -> Contender:
         function = module.flash_attn_varlen_func if workload.ragged else module.flash_attn_func
 
         def call(inputs: Inputs) -> Tensor:
-            options = {"causal": workload.causal, "window_size": (left, unbounded)}
+            options = {"causal": workload.causal, "window_size": (left, unbounded), **modes}
             packing = {
                 "cu_seqlens_q": inputs.cu_seqlens_q,
                 "cu_seqlens_k": inputs.cu_seqlens_k,
@@ -87,6 +89,8 @@ def load_peer(name: str) -> Contender:
     """Raises `ImportError` if the peer is not installed."""
     if name == "fa3":
         return flash_attention("flash_attn_interface", unbounded=-1)
+    if name == ORDERED_FA3:
+        return flash_attention("flash_attn_interface", unbounded=-1, deterministic=True)
     if name == "fa4":
         return flash_attention("flash_attn.cute", unbounded=None)
     # PyTorch's flash back end is FlashAttention-2 on CUDA, and a kernel of its own on the CPU.

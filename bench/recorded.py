@@ -10,19 +10,24 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench import workloads
+from bench.backward import backward_rows
+from bench.contenders import ORDERED_FA3
 from bench.rows import Row
 
 RECORDS = Path(__file__).with_name("recorded_h100.csv")
+BACKWARD_RECORDS = Path(__file__).with_name("recorded_h100_backward.csv")
 CUDNN_TOLERANCE = 0.05
 
 
-def add_recorded_fa3(rows: Sequence[Row], device_name: str) -> str:
+def add_recorded_fa3(rows: Sequence[Row], device_name: str, backward: bool = False) -> str:
     """Adds the recorded times to the standard rows if this run is comparable, and says which."""
     if "H100" not in device_name:
         return "fa3's recorded times are not used: they hold for an H100 only"
-    with RECORDS.open() as file:
+    with (BACKWARD_RECORDS if backward else RECORDS).open() as file:
         records = {record["workload"]: record for record in csv.DictReader(file)}
     standard = workloads.load()
+    if backward:
+        standard = backward_rows(standard)
     matched = [(row, records[row.workload.name]) for row in rows if row.workload in standard]
     drifts = [
         abs(row.times_us["cudnn"] / float(record["cudnn_us"]) - 1)
@@ -36,6 +41,8 @@ def add_recorded_fa3(rows: Sequence[Row], device_name: str) -> str:
     if drift > CUDNN_TOLERANCE:
         return f"fa3's recorded times are not used: {comparison}"
     for row, record in matched:
-        row.times_us["fa3"] = float(record["fa3_us"])
-        row.recorded.append("fa3")
+        for name in ("fa3", ORDERED_FA3):
+            if time := record.get(f"{name}_us"):
+                row.times_us[name] = float(time)
+                row.recorded.append(name)
     return f"fa3's times (*) are recorded, not measured in this run: {comparison}"

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from bench.contenders import OURS
+from bench.contenders import ORDERED_FA3, OURS
 from bench.real import LayerResult
-from bench.rows import Row, group_means, group_ratios
+from bench.rows import Row, compared_with, group_means, group_ratios
 
 
 @dataclass
@@ -46,6 +46,8 @@ class Report:
         for group, mean in group_means(self.rows).items():
             count, worst = len(ratios[group]), min(ratios[group])
             lines.append(f"{group}: {mean:.3f}x the fastest peer ({count} rows, worst {worst:.3f})")
+        for group, mean in group_means(compared_with(ORDERED_FA3, self.rows)).items():
+            lines.append(f"{group}: {mean:.3f}x FlashAttention-3's deterministic mode")
         if self.sustained:
             lines += ["", *self._table("sustained, microseconds", self.sustained)]
         if self.real_layers:

@@ -4,14 +4,19 @@ import statistics
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
 
 from bench.contenders import OURS, Contender
-from bench.inputs import input_sets
+from bench.inputs import Inputs, input_sets
 from bench.reference import SampledCheck
 from bench.timing import Entry, race
 from bench.workloads import Workload
+
+
+class Check(Protocol):
+    def fault(self, result: Any, /) -> str | None: ...
 
 
 @dataclass
@@ -43,11 +48,12 @@ def measure(
     contenders: Mapping[str, Contender],
     device: str,
     timer: Callable[[Mapping[str, Entry]], dict[str, float]] = race,
+    checker: Callable[[Workload, Inputs], Check] = SampledCheck,
 ) -> Row:
     """A contender that refuses the workload, or gets it wrong, is left out with the reason."""
     torch.cuda.empty_cache()  # The last row's graphs each kept a pool of memory.
     sets = input_sets(workload, device)
-    check = SampledCheck(workload, sets[0])
+    check = checker(workload, sets[0])
     row = Row(workload)
     entries = {}
     for name, contender in contenders.items():
@@ -78,6 +84,17 @@ def group_ratios(rows: Sequence[Row]) -> dict[str, list[float]]:
         if row.ratio is not None:
             ratios.setdefault(row.workload.group, []).append(row.ratio)
     return ratios
+
+
+def compared_with(peer: str, rows: Sequence[Row]) -> list[Row]:
+    """The rows as if there were no other peer."""
+    return [
+        Row(
+            row.workload,
+            {name: row.times_us[name] for name in (OURS, peer) if name in row.times_us},
+        )
+        for row in rows
+    ]
 
 
 def group_means(rows: Sequence[Row]) -> dict[str, float]:

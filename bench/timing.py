@@ -21,7 +21,7 @@ SUSTAINED_SECONDS = 1.0
 
 
 @cache
-def _capture_stream() -> torch.cuda.Stream:
+def capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
@@ -48,8 +48,8 @@ class Entry:
         # `torch.cuda.graph` would empty the allocator's cache for every entry, which is slow.
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
-        with torch.cuda.stream(_capture_stream()):
-            self._call(self._sets[0])
+        with torch.cuda.stream(capture_stream()):
+            self._one_pass()  # Whatever a call prepares for its inputs stays out of the graph.
             torch.cuda.synchronize()
             graph.capture_begin()
             try:

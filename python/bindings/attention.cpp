@@ -7,6 +7,7 @@
 #include <span>
 
 #include "onepass/attention.hpp"
+#include "onepass/backward.hpp"
 
 namespace onepass::python {
 namespace {
@@ -58,6 +59,16 @@ Mask mask_of(nb::handle causal, nb::handle align, nb::handle window, nb::handle 
   mask.window_left = integer_or(-1, "window[0]", window[0]);
   mask.window_right = integer_or(-1, "window[1]", window[1]);
   return mask;
+}
+
+template <std::size_t kCount>
+std::array<nb::handle, kCount> unpack(const nb::tuple& tuple) {
+  if (tuple.size() != kCount) throw nb::type_error("a tuple of arguments has the wrong length");
+  std::array<nb::handle, kCount> items;
+  for (std::size_t index = 0; index < kCount; ++index) {
+    items[index] = PyTuple_GetItem(tuple.ptr(), static_cast<Py_ssize_t>(index));
+  }
+  return items;
 }
 
 bool is_contiguous(const Tensor& tensor) {
@@ -143,6 +154,59 @@ nb::object attention(const Framework& framework, nb::handle q, nb::handle k, nb:
   }
   run(arrays, q, problem);
   return result;
+}
+
+nb::tuple attention_backward(const Framework& framework, const nb::tuple& inputs,
+                             const nb::tuple& lengths, const nb::tuple& settings,
+                             const nb::tuple& gradients) {
+  const auto [dout, dlse, q, k, v, out, lse, alibi_slopes, sinks] = unpack<9>(inputs);
+  const auto [cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k] = unpack<4>(lengths);
+  const auto [causal, align, window, chunk, scale, softcap] = unpack<6>(settings);
+  const auto [dq, dk, dv] = unpack<3>(gradients);
+  Arrays arrays(framework);
+  const Problem forward{.q = arrays.view("q", q),
+                        .k = arrays.view("k", k),
+                        .v = arrays.view("v", v),
+                        .out = arrays.view("the forward out", out),
+                        .lse = arrays.view("lse", lse),
+                        .cu_seqlens_q = arrays.view_unless_none("cu_seqlens_q", cu_seqlens_q),
+                        .cu_seqlens_k = arrays.view_unless_none("cu_seqlens_k", cu_seqlens_k),
+                        .seqused_q = arrays.view_unless_none("seqused_q", seqused_q),
+                        .seqused_k = arrays.view_unless_none("seqused_k", seqused_k),
+                        .mask = mask_of(causal, align, window, chunk),
+                        .scale = number("scale", scale),
+                        .softcap = number("softcap", softcap).value_or(0),
+                        .alibi_slopes = arrays.view_unless_none("alibi_slopes", alibi_slopes),
+                        .sinks = arrays.view_unless_none("sinks", sinks)};
+
+  nb::list results;
+  const auto gradient = [&](const char* name, nb::handle given, nb::handle array,
+                            const Tensor& input, const char* dtype = nullptr) {
+    const nb::object result =
+        given.is_none() ? arrays.empty(array, std::span(input.shape).first(input.rank), dtype)
+                        : nb::borrow(given);
+    results.append(result);
+    return arrays.view(name, result);
+  };
+  BackwardProblem problem{.forward = forward,
+                          .dout = arrays.view("dout", dout),
+                          .dlse = arrays.view_unless_none("dlse", dlse),
+                          .dq = gradient("dq", dq, q, forward.q),
+                          .dk = gradient("dk", dk, k, forward.k),
+                          .dv = gradient("dv", dv, v, forward.v)};
+  if (forward.sinks) problem.dsinks = gradient("dsinks", nb::none(), q, *forward.sinks, "float32");
+
+  const std::size_t bytes = backward_workspace_bytes(problem);
+  const nb::object workspace =
+      arrays.empty(q, std::array{static_cast<std::int64_t>(bytes / sizeof(float) + 1)}, "float32");
+  const Execution execution{
+      .stream = arrays.current_stream(forward.q.device),
+      .workspace = {static_cast<std::byte*>(arrays.view("workspace", workspace).data), bytes}};
+  {
+    const nb::gil_scoped_release released;
+    onepass::attention_backward(problem, execution);
+  }
+  return nb::tuple(results);
 }
 
 }  // namespace onepass::python

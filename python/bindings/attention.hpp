@@ -15,4 +15,9 @@ nb::object attention(const Framework& framework, nb::handle q, nb::handle k, nb:
                      nb::handle seqused_q, nb::handle seqused_k, nb::handle out,
                      nb::handle return_lse);
 
+/// `_native.pyi` lists what the tuples hold.
+nb::tuple attention_backward(const Framework& framework, const nb::tuple& inputs,
+                             const nb::tuple& lengths, const nb::tuple& settings,
+                             const nb::tuple& gradients);
+
 }  // namespace onepass::python

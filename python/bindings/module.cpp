@@ -58,6 +58,8 @@ void bind_attention(nb::module_& module) {
              "scale"_a.none(), "softcap"_a.none(), "alibi_slopes"_a.none(), "sinks"_a.none(),
              "cu_seqlens_q"_a.none(), "cu_seqlens_k"_a.none(), "seqused_q"_a.none(),
              "seqused_k"_a.none(), "out"_a.none(), "return_lse"_a.none());
+  module.def("attention_backward", &attention_backward, "framework"_a, "inputs"_a, "lengths"_a,
+             "settings"_a, "gradients"_a);
 }
 
 void bind_backends(nb::module_& module) {

@@ -5,9 +5,20 @@ import sys
 
 from onepass import _native
 from onepass._attention import attention
+from onepass._backward import attention_backward
 from onepass._native import DType, LayerKind, Verdict, backends, check, check_cases, warm
 
-__all__ = ["DType", "LayerKind", "Verdict", "attention", "backends", "check", "check_cases", "warm"]
+__all__ = [
+    "DType",
+    "LayerKind",
+    "Verdict",
+    "attention",
+    "attention_backward",
+    "backends",
+    "check",
+    "check_cases",
+    "warm",
+]
 __version__ = _native.version()
 
 # NVIDIA's wheels put NVRTC where the system's loader does not look.

@@ -1,6 +1,7 @@
 """The native call: its signature, and the choice of a framework's adapter."""
 
 import sys
+from types import ModuleType
 from typing import Any, Literal, TypeVar
 
 from onepass import _adapters
@@ -8,6 +9,15 @@ from onepass import _adapters
 Array = TypeVar("Array")
 Alignment = Literal["bottom_right", "top_left"]
 Window = tuple[int | None, int | None]
+
+
+def adapter_of(name: str, array: object) -> ModuleType:
+    """The adapter for a call whose first array is this argument."""
+    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+        return _adapters.for_torch
+    if (numpy := sys.modules.get("numpy")) and isinstance(array, numpy.ndarray):
+        return _adapters.for_numpy
+    raise TypeError(f"{name} must be a numpy.ndarray or a torch.Tensor, not {type(array).__name__}")
 
 
 def attention(
@@ -63,13 +73,7 @@ def attention(
         NotImplementedError: The device cannot serve the call, or an input needs a gradient.
         RuntimeError: The CUDA driver or NVRTC is missing, or failed.
     """
-    if (torch := sys.modules.get("torch")) and isinstance(q, torch.Tensor):
-        adapter = _adapters.for_torch
-    elif (numpy := sys.modules.get("numpy")) and isinstance(q, numpy.ndarray):
-        adapter = _adapters.for_numpy
-    else:
-        raise TypeError(f"q must be a numpy.ndarray or a torch.Tensor, not {type(q).__name__}")
-    return adapter.attention(
+    return adapter_of("q", q).attention(
         q, k, v, causal, align, window, chunk, scale, softcap, alibi_slopes, sinks,
         cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, out, return_lse,
     )  # fmt: skip

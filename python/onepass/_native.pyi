@@ -48,6 +48,21 @@ def attention(
     out: object,
     return_lse: bool,
 ) -> Any: ...
+def attention_backward(
+    framework: Framework,
+    inputs: tuple[object, ...],
+    lengths: tuple[object, ...],
+    settings: tuple[object, ...],
+    gradients: tuple[object, ...],
+) -> tuple[Any, ...]:
+    """The arguments of `onepass.attention_backward`.
+
+    Args:
+        inputs: dout, dlse, q, k, v, out, lse, alibi_slopes and sinks.
+        lengths: cu_seqlens_q, cu_seqlens_k, seqused_q and seqused_k.
+        settings: causal, align, window, chunk, scale and softcap.
+        gradients: dq, dk and dv.
+    """
 
 class DType(enum.Enum):
     float32 = 0

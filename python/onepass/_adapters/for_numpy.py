@@ -25,8 +25,8 @@ def _export(name: str, array: NDArray[Any]) -> tuple[object, bool]:
         )
     if not array.flags.aligned:
         raise ValueError(f"{name} is not aligned to the size of its elements: pass {name}.copy()")
-    if name == "out" and not array.flags.writeable:
-        raise ValueError("out is read-only")
+    if name in ("out", "dq", "dk", "dv") and not array.flags.writeable:
+        raise ValueError(f"{name} is read-only")
     return (array.view(np.int16) if holds_bfloat16 else array), holds_bfloat16
 
 
@@ -45,3 +45,4 @@ _FRAMEWORK = _native.Framework(
 )
 
 attention = partial(_native.attention, _FRAMEWORK)
+attention_backward = partial(_native.attention_backward, _FRAMEWORK)

@@ -79,3 +79,7 @@ def attention(
     if out is not None and not out.is_inference():
         torch.autograd.graph.increment_version(out)  # Autograd may have saved the old values.
     return result
+
+
+def attention_backward(*arguments: tuple[Any, ...]) -> Any:
+    return _native.attention_backward(FRAMEWORK, *arguments)

@@ -1,0 +1,60 @@
+"""The gradients of attention, for callers that do their own differentiation."""
+
+from onepass._attention import Alignment, Array, Window, adapter_of
+
+
+def attention_backward(
+    dout: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    lse: Array,
+    *,
+    dlse: Array | None = None,
+    causal: bool = False,
+    align: Alignment = "bottom_right",
+    window: Window | None = None,
+    chunk: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Array | None = None,
+    seqused_q: Array | None = None,
+    seqused_k: Array | None = None,
+    dq: Array | None = None,
+    dk: Array | None = None,
+    dv: Array | None = None,
+) -> tuple[Array, ...]:
+    """The gradients of `attention`. The same call gives the same bits.
+
+    PyTorch's autograd calls this for you. Arguments not listed below are the forward call's.
+
+    Args:
+        dout: The gradient of `out`, with its shape and type.
+        out: The forward call's result. It and `lse` are used as given, so those of a larger set of
+            keys give these keys' share of the gradients.
+        lse: What `return_lse=True` gave.
+        dlse: The gradient of `lse`, with its shape and type. The default is zero.
+        dq: Where to write q's gradient. By default it is a new contiguous array.
+        dk: The same for k.
+        dv: The same for v.
+
+    Returns:
+        `(dq, dk, dv)`, followed by a float32 `dsinks` if there are sinks. Padding rows, rows that
+        see no key and keys that no query sees get zeros.
+
+    Raises:
+        TypeError, ValueError: An argument breaks a rule. Nothing was written.
+        NotImplementedError: The device cannot serve the call.
+        RuntimeError: The CUDA driver or NVRTC is missing, or failed.
+    """
+    gradients: tuple[Array, ...] = adapter_of("q", q).attention_backward(
+        (dout, dlse, q, k, v, out, lse, alibi_slopes, sinks),
+        (cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k),
+        (causal, align, window, chunk, scale, softcap),
+        (dq, dk, dv),
+    )
+    return gradients
