@@ -82,6 +82,25 @@ onepass_status onepass_workspace_bytes(const onepass_problem* problem, size_t* b
 onepass_status onepass_attention(const onepass_problem* problem,
                                  const onepass_execution* execution);
 
+/* The tensors that backward.hpp adds to the forward call. Start from all zeros. */
+typedef struct onepass_gradients {
+  onepass_tensor dout;
+  onepass_tensor dlse; /* Optional. */
+  onepass_tensor dq;
+  onepass_tensor dk;
+  onepass_tensor dv;
+  onepass_tensor dsinks; /* Optional. */
+} onepass_gradients;
+
+/* Stores in *bytes how much workspace onepass_attention_backward needs. */
+onepass_status onepass_backward_workspace_bytes(const onepass_problem* problem,
+                                                const onepass_gradients* gradients, size_t* bytes);
+
+/* Fills dq, dk, dv and dsinks. The problem's out and lse are inputs. */
+onepass_status onepass_attention_backward(const onepass_problem* problem,
+                                          const onepass_gradients* gradients,
+                                          const onepass_execution* execution);
+
 /* Why this thread's latest failed call failed. The text lasts until its next failure. */
 const char* onepass_last_error(void);
 

@@ -6,6 +6,7 @@
 
 #include "core/errors.hpp"
 #include "onepass/attention.hpp"
+#include "onepass/backward.hpp"
 #include "onepass/onepass.h"
 #include "onepass/system.hpp"
 
@@ -79,6 +80,17 @@ Execution execution_from(const onepass_execution* execution) {
           .threads = execution->threads};
 }
 
+BackwardProblem backward_from(const onepass_problem* problem, const onepass_gradients* gradients) {
+  require(gradients != nullptr, "gradients must not be NULL");
+  return {.forward = problem_from(problem),
+          .dout = tensor_from(gradients->dout),
+          .dlse = optional_from(gradients->dlse),
+          .dq = tensor_from(gradients->dq),
+          .dk = tensor_from(gradients->dk),
+          .dv = tensor_from(gradients->dv),
+          .dsinks = optional_from(gradients->dsinks)};
+}
+
 template <typename Action>
 onepass_status status_of(const Action& action) noexcept {
   try {
@@ -110,6 +122,23 @@ onepass_status onepass_attention(const onepass_problem* problem,
                                  const onepass_execution* execution) {
   return onepass::status_of([&] {
     onepass::attention(onepass::problem_from(problem), onepass::execution_from(execution));
+  });
+}
+
+onepass_status onepass_backward_workspace_bytes(const onepass_problem* problem,
+                                                const onepass_gradients* gradients, size_t* bytes) {
+  return onepass::status_of([&] {
+    onepass::require(bytes != nullptr, "bytes must not be NULL");
+    *bytes = onepass::backward_workspace_bytes(onepass::backward_from(problem, gradients));
+  });
+}
+
+onepass_status onepass_attention_backward(const onepass_problem* problem,
+                                          const onepass_gradients* gradients,
+                                          const onepass_execution* execution) {
+  return onepass::status_of([&] {
+    onepass::attention_backward(onepass::backward_from(problem, gradients),
+                                onepass::execution_from(execution));
   });
 }
 

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <optional>
 #include <thread>
+#include <vector>
 
 #include "conformance/compare.hpp"
+#include "conformance/compare_gradients.hpp"
 #include "conformance/fixture.hpp"
 #include "onepass/onepass.h"
 
@@ -49,6 +51,28 @@ TEST(CApi, HasTheDefaultsOfTheCppApi) {
   EXPECT_EQ(bytes, 0);
   ASSERT_EQ(onepass_attention(&problem, nullptr), ONEPASS_OK);
   EXPECT_EQ(compare(fixture.problem), "");
+}
+
+TEST(CApi, ComputesGradients) {
+  const Case description{.kv_heads = 2, .sinks = {1, 2}, .backward = Backward{.dlse = true}};
+  const Fixture fixture(description);
+  const BackwardProblem backward = fixture.backward.value_or(BackwardProblem{});
+  const onepass_problem problem = tensors_to_c(backward.forward);
+  const onepass_gradients gradients{.dout = to_c(backward.dout),
+                                    .dlse = to_c(backward.dlse),
+                                    .dq = to_c(backward.dq),
+                                    .dk = to_c(backward.dk),
+                                    .dv = to_c(backward.dv),
+                                    .dsinks = to_c(backward.dsinks)};
+  std::size_t bytes = 0;
+  ASSERT_EQ(onepass_backward_workspace_bytes(&problem, &gradients, &bytes), ONEPASS_OK);
+  std::vector<std::byte> workspace(bytes);
+  const onepass_execution execution{.workspace = workspace.data(), .workspace_bytes = bytes};
+  ASSERT_EQ(onepass_attention_backward(&problem, &gradients, &execution), ONEPASS_OK);
+  EXPECT_EQ(compare_gradients(backward), "");
+
+  EXPECT_EQ(onepass_attention_backward(&problem, nullptr, &execution), ONEPASS_INVALID_ARGUMENT);
+  EXPECT_THAT(onepass_last_error(), HasSubstr("gradients must not be NULL"));
 }
 
 TEST(CApi, PassesOnEveryField) {

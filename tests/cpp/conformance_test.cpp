@@ -54,6 +54,10 @@ TEST_P(EveryDevice, PassesTheConformanceSuite) {
   if (!target.unavailable.empty()) GTEST_SKIP() << target.unavailable;
   const std::vector<DType> dtypes = target.backend->info().dtypes;
   for (const Case& description : all_cases()) {
+    // These test how work is shared, which is the same for every instruction set, and are slow.
+    const bool is_large = description.name.starts_with("backward/long/") ||
+                          description.name.starts_with("backward/many_items/");
+    if (is_large && target.device == Device{} && target.backend != &cpu::backend()) continue;
     const bool is_served = testing::Value(dtypes, testing::Contains(description.dtype));
     const CheckResult result = run(description.name, *target.backend, target.device);
     EXPECT_EQ(result.verdict, is_served ? Verdict::kPassed : Verdict::kSkipped)
