@@ -13,17 +13,24 @@
 unsigned long long __cvta_generic_to_shared(const void* pointer);
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 
+#include "cuda/kernels/backward_config.cuh"
 #include "cuda/kernels/forward_config.cuh"
 
 namespace onepass::cuda {
 
 constexpr ForwardConfig kForward{.head_dim = 128, .value_dim = 128, .softcap = true, .alibi = true};
+constexpr BackwardConfig kBackward{
+    .head_dim = 80, .value_dim = 80, .softcap = true, .alibi = true, .query_stages = 2};
+constexpr DeltaConfig kDelta;
 
-template <bool kAdd, int kRowsAreDepth, int kResults, typename Left>
+template <bool kAdd, int kRowsAreDepth, int kLeftRowsAreDepth = 0, int kResults, typename Left>
 void wgmma(float (&results)[kResults], const Left& left, unsigned long long right);
 
 }  // namespace onepass::cuda
 
+#include "cuda/kernels/sm90/backward/deltas.cuh"
+#include "cuda/kernels/sm90/backward/kernel.cuh"
+#include "cuda/kernels/sm90/backward/sinks.cuh"
 #include "cuda/kernels/sm90/forward.cuh"
 
 #pragma clang force_cuda_host_device end

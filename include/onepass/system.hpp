@@ -42,6 +42,7 @@ struct LayerKind {
   int value_dim = 128;
   bool softcap = false;
   bool alibi = false;
+  bool backward = false;  ///< It is trained, so it needs the kernels of both passes.
 };
 
 struct WarmedKernel {

@@ -102,13 +102,14 @@ void bind_check(nb::module_& module) {
 
 void bind_warm(nb::module_& module) {
   nb::class_<LayerKind>(module, "LayerKind")
-      .def(nb::init<DType, int, int, bool, bool>(), "dtype"_a, "head_dim"_a, "value_dim"_a,
-           "softcap"_a = false, "alibi"_a = false)
+      .def(nb::init<DType, int, int, bool, bool, bool>(), "dtype"_a, "head_dim"_a, "value_dim"_a,
+           "softcap"_a = false, "alibi"_a = false, "backward"_a = false)
       .def_ro("dtype", &LayerKind::dtype)
       .def_ro("head_dim", &LayerKind::head_dim)
       .def_ro("value_dim", &LayerKind::value_dim)
       .def_ro("softcap", &LayerKind::softcap)
-      .def_ro("alibi", &LayerKind::alibi);
+      .def_ro("alibi", &LayerKind::alibi)
+      .def_rw("backward", &LayerKind::backward);
   nb::class_<WarmedKernel>(module, "WarmedKernel")
       .def_ro("name", &WarmedKernel::name)
       .def_ro("was_cached", &WarmedKernel::was_cached)

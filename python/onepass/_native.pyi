@@ -104,6 +104,7 @@ class LayerKind:
     value_dim: int
     softcap: bool
     alibi: bool
+    backward: bool
     def __init__(
         self,
         dtype: DType,
@@ -111,6 +112,7 @@ class LayerKind:
         value_dim: int,
         softcap: bool = False,
         alibi: bool = False,
+        backward: bool = False,
     ) -> None: ...
 
 class WarmedKernel:

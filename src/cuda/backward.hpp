@@ -2,9 +2,12 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 #include "core/backward_call.hpp"
+#include "cuda/kernel_source.hpp"
 #include "onepass/attention.hpp"
+#include "onepass/system.hpp"
 
 namespace onepass::cuda {
 
@@ -14,5 +17,8 @@ class Gpu;
 
 /// `gpu`'s context must be current.
 void backward(Gpu& gpu, const BackwardCall& call, const Execution& execution);
+
+/// Every kernel, but the one that copies, that `backward` may launch on sm_90a for such layers.
+[[nodiscard]] std::vector<KernelSource> backward_kernels(const LayerKind& layer);
 
 }  // namespace onepass::cuda

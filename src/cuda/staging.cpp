@@ -82,13 +82,17 @@ KernelSource Staging::copy_source() {
 }
 
 void Staging::copy_inputs(Gpu& gpu, CUstream stream) const {
-  for (const Staged* input : {&q, &k, &v}) {
-    if (input->is_copy) copy(gpu, stream, {.to = input->aligned, .from = input->callers});
-  }
+  for (const Staged* input : {&q, &k, &v}) input->copy_in(gpu, stream);
 }
 
-void Staging::copy_output(Gpu& gpu, CUstream stream) const {
-  if (out.is_copy) copy(gpu, stream, {.to = out.callers, .from = out.aligned});
+void Staging::copy_output(Gpu& gpu, CUstream stream) const { out.copy_out(gpu, stream); }
+
+void Staging::Staged::copy_in(Gpu& gpu, CUstream stream) const {
+  if (is_copy) copy(gpu, stream, {.to = aligned, .from = callers});
+}
+
+void Staging::Staged::copy_out(Gpu& gpu, CUstream stream) const {
+  if (is_copy) copy(gpu, stream, {.to = callers, .from = aligned});
 }
 
 }  // namespace onepass::cuda

@@ -18,6 +18,9 @@ class Staging {
     HeadsTensor callers;
     HeadsTensor aligned;
     bool is_copy = false;
+
+    void copy_in(Gpu& gpu, CUstream stream) const;
+    void copy_out(Gpu& gpu, CUstream stream) const;
   };
 
   [[nodiscard]] static std::size_t workspace_bytes(const Call& call);

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/errors.hpp"
+#include "cuda/backward.hpp"
 #include "cuda/disk_cache.hpp"
 #include "cuda/dtypes.hpp"
 #include "cuda/forward.hpp"
@@ -35,11 +36,15 @@ void validate(const LayerKind& layer) {
 std::vector<KernelSource> distinct_kernels(std::span<const LayerKind> layers) {
   std::vector<KernelSource> kernels;
   std::unordered_set<std::string> seen;
-  for (const LayerKind& layer : layers) {
-    validate(layer);
-    for (KernelSource& source : forward_kernels(layer)) {
+  const auto add = [&](std::vector<KernelSource> sources) {
+    for (KernelSource& source : sources) {
       if (seen.insert(compilation_key(source)).second) kernels.push_back(std::move(source));
     }
+  };
+  for (const LayerKind& layer : layers) {
+    validate(layer);
+    add(forward_kernels(layer));
+    if (layer.backward) add(backward_kernels(layer));
   }
   return kernels;
 }

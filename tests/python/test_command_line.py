@@ -128,6 +128,16 @@ def test_warm_fills_the_cache(tmp_path):
     assert second.endswith(f"sm_90a: 0 compiled, {compiled} already cached")
 
 
+def test_warm_adds_the_backward_pass_when_asked(tmp_path):
+    code = "import sys; from onepass._cli import main; sys.exit(main({!r}.split()))"
+    without, with_backward = (
+        output_of(start_python(code.format(command), ONEPASS_CACHE_DIR=str(tmp_path / "cache")))
+        for command in ("warm --head-dim 192", "warm --head-dim 192 --backward")
+    )
+    assert "backward" not in without
+    assert re.search(r"backward bfloat16 192/192, dq dk.*: compiled", with_backward)
+
+
 def test_warm_refuses(refuses):
     Path("empty.json").write_text("{}")
     Path("broken.json").write_text("{")

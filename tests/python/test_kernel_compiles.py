@@ -15,7 +15,7 @@ import json, sys
 import onepass
 
 layers = [
-    onepass.LayerKind(getattr(onepass.DType, dtype), head_dim, value_dim, **options)
+    onepass.LayerKind(getattr(onepass.DType, dtype), head_dim, value_dim, backward=True, **options)
     for dtype, head_dim, value_dim, options in json.loads(sys.argv[1])
 ]
 kernels = []

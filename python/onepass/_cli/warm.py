@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--arch", nargs="+", help="default: that of the GPUs present, or else sm_90a")
     add("--config", type=Path, help="a Hugging Face config.json, or its folder")
     add("--dtype", nargs="+", choices=CUDA_DTYPES, help="default: the config's, or else bfloat16")
+    add("--backward", action="store_true", help="compile the backward pass too, for training")
     add = parser.add_argument_group("without --config").add_argument
     add("--head-dim", nargs="+", type=int, metavar="N", help="default: 64 128")
     add("--value-dim", type=int, metavar="N", help="v's head size, if it differs")
@@ -53,6 +54,8 @@ def _warm(architecture: str, layers: list[LayerKind]) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     layers = chosen_layers(arguments)
+    for layer in layers:
+        layer.backward = arguments.backward
     for architecture in arguments.arch or _present_architectures() or ["sm_90a"]:
         _warm(architecture, layers)
     return 0

@@ -37,6 +37,18 @@ struct Visibility {
             .end = clamped(keys.end, 0, sequence.keys.length)};
   }
 
+  /// The queries that see `key`, which must be in use.
+  [[nodiscard]] constexpr Range queries_of(const Sequence& sequence, int key) const {
+    Range levels{.begin = key - right, .end = key + left + 1};
+    if (chunk > 0) {
+      const int start = key - chunk.remainder(key);
+      levels = {.begin = greater(levels.begin, start), .end = lesser(levels.end, start + chunk)};
+    }
+    const int first_level = position(sequence, 0);
+    return {.begin = clamped(levels.begin - first_level, 0, sequence.queries.length),
+            .end = clamped(levels.end - first_level, 0, sequence.queries.length)};
+  }
+
   /// What a run of queries sees. Padding rows in the run are left out.
   struct Reach {
     Range any;  ///< No query sees a key outside this range.

@@ -9,9 +9,12 @@ namespace onepass::cuda {
 /// A ticket is an item's number, counted over all runs. A block's first ticket is its own index,
 /// and it draws one more from the counter for each item that it works on. One whole warp calls
 /// these functions.
+template <typename Params>
 class Schedule {
  public:
-  explicit Schedule(const ForwardParams& params) : params_(params) {
+  /// Without `deal_first`, even the first ticket must be drawn.
+  explicit Schedule(const Params& params, bool deal_first = true)
+      : params_(params), dealt_(deal_first ? block_count() : 0) {
     if (params.planner.runs() == 1) {
       window_ = 0;
       run_end_ = params.most_items;
@@ -21,8 +24,8 @@ class Schedule {
   /// Finds the run that holds the ticket. Returns false if the ticket is past the last item.
   /// Tickets only grow, so a block reads through the lengths once, a window of 32 runs at a time.
   [[nodiscard]] bool seek() {
-    const Planner& planner = params_.planner;
-    ticket_ = uniform(drawn_) + block_count();
+    const auto& planner = params_.planner;
+    ticket_ = uniform(drawn_) + dealt_;
 #pragma unroll 1
     while ((runs_passed_ = sum_of_lanes(run_end_ <= ticket_ ? 1 : 0)) == kWarpThreads) {
       window_begin_ = from_lane(run_end_, kWarpThreads - 1);
@@ -35,7 +38,7 @@ class Schedule {
   }
 
   /// Requires that `seek` returned true.
-  [[nodiscard]] WorkItem item() const {
+  [[nodiscard]] auto item() const {
     const int before = from_lane(run_end_, runs_passed_ - 1);
     const int run_begin = runs_passed_ > 0 ? before : window_begin_;
     return params_.planner.item(window_ + runs_passed_, ticket_ - run_begin);
@@ -73,7 +76,8 @@ class Schedule {
     return add(window_begin_, sum);
   }
 
-  const ForwardParams& params_;
+  const Params& params_;
+  int dealt_;
   int drawn_ = block_index() - block_count();  ///< From the counter, in lane 0.
   int ticket_ = 0;
   int window_ = -kWarpThreads;  ///< The run of lane 0.

@@ -5,10 +5,10 @@
 
 namespace onepass::cuda {
 
-/// Sets to -inf each score whose column is outside its row's range. It selects and does not add, so
-/// a hidden score may be anything.
+/// Sets to `hidden` each score whose column is outside its row's range. It selects and does not
+/// add, so a hidden score may be anything.
 template <int kKeys>
-void hide_outside(Accumulator<kKeys>& scores, int half, Range columns) {
+void hide_outside(Accumulator<kKeys>& scores, int half, Range columns, float hidden = -kInfinity) {
   using Scores = Accumulator<kKeys>;
   const int begin = Scores::slots_before(columns.begin);
   const int end = Scores::slots_before(columns.end);
@@ -17,7 +17,7 @@ void hide_outside(Accumulator<kKeys>& scores, int half, Range columns) {
     const unsigned visible = low_bits(end - 32 * word) & ~low_bits(begin - 32 * word);
     unrolled<32>([&](int bit) {
       const int slot = 32 * word + bit;
-      if (slot < Scores::kSlots && (visible & 1U << bit) == 0) scores.at(half, slot) = -kInfinity;
+      if (slot < Scores::kSlots && (visible & 1U << bit) == 0) scores.at(half, slot) = hidden;
     });
   });
 }

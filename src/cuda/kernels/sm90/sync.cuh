@@ -74,9 +74,9 @@ struct RingBarriers {
   Barrier filled[kSlots];
   Barrier emptied[kSlots];
 
-  void init(int reading_warps) {
+  void init(int reading_warps, int filling_arrivals = 1) {
     for (int slot = 0; slot < kSlots; ++slot) {
-      filled[slot].init(1);
+      filled[slot].init(filling_arrivals);
       emptied[slot].init(reading_warps);
     }
   }
@@ -91,6 +91,8 @@ class RingCursor {
 
   [[nodiscard]] Slot& slot() const { return slots_[index_]; }
 
+  [[nodiscard]] int parity() const { return parity_; }
+
   void advance(int count = 1) {
     index_ += count;
     if (index_ >= kSlots) {
@@ -103,12 +105,17 @@ class RingCursor {
 
   /// Waits until the slot may be written, and returns the barrier that says when it has been.
   [[nodiscard]] Barrier& reserve() const {
-    barriers_.emptied[index_].wait(parity_ ^ 1);
-    return barriers_.filled[index_];
+    await_empty();
+    return filled();
   }
+
+  /// The same in two parts.
+  void await_empty() const { barriers_.emptied[index_].wait(parity_ ^ 1); }
+  [[nodiscard]] Barrier& filled() const { return barriers_.filled[index_]; }
 
   // A reader's side.
 
+  // NOLINTNEXTLINE(modernize-use-nodiscard): some callers only wait.
   const Slot& acquire() const {
     barriers_.filled[index_].wait(parity_);
     return slot();

@@ -1,0 +1,231 @@
+#include "cuda/backward.hpp"
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <numbers>
+#include <span>
+#include <utility>
+
+#include "core/errors.hpp"
+#include "cuda/backward_source.hpp"
+#include "cuda/backward_tiling.hpp"
+#include "cuda/gpu.hpp"
+#include "cuda/kernels/backward_params.cuh"
+#include "cuda/staging.hpp"
+#include "cuda/tensor_map.hpp"
+
+namespace onepass::cuda {
+namespace {
+
+/// The call with each tensor replaced by its gradient, which has the same shape.
+Call gradients_of(const BackwardCall& call) {
+  Call gradients = call.forward;
+  gradients.q = call.dq;
+  gradients.k = call.dk;
+  gradients.v = call.dv;
+  gradients.out = call.dout;
+  return gradients;
+}
+
+RowNumbers numbers_of(const Call& call, const Sequences& sequences) {
+  const Offset rows = Offset{call.entries(sequences)} * sequences.tokens;
+  return {.entry_tokens = sequences.tokens,
+          .head_rows = rows,
+          .head_counters = rows / RowNumbers::kRowsPerCounter + call.batch.size};
+}
+
+/// Where everything lies in the caller's workspace.
+class Workspace {
+ public:
+  static constexpr int kMostKernels = 2;
+
+  Workspace(const BackwardCall& backward, void* memory)
+      : start_(round_up(std::bit_cast<std::uintptr_t>(memory), kAlignment)), end_(start_) {
+    const Call& call = backward.forward;
+    const Batch& batch = call.batch;
+    const BackwardConfig config = choose_configs(call).back();
+    const bool sums_queries = batch.keys.tokens > kBlockKeys;
+    const int summed_kv_heads = parts_of_group(call) > 1 ? batch.kv_heads() : 0;
+    const RowNumbers queries = numbers_of(call, batch.queries);
+    const RowNumbers keys = numbers_of(call, batch.keys);
+    const int summed_heads = sums_queries ? int{batch.heads} : 0;
+
+    const auto staging_for = [&](const Call& tensors) {
+      const std::size_t size = Staging::workspace_bytes(tensors);
+      return std::span(take<std::byte>(static_cast<Offset>(size)), size);
+    };
+    for_inputs = staging_for(call);
+    for_gradients = staging_for(gradients_of(backward));
+    deltas = take<float>(batch.heads * queries.head_rows);
+    query_sums = {queries, take<float>(summed_heads * queries.head_rows * config.head_dim)};
+    const OrderedSums shared_key_sums{
+        keys, take<float>(summed_kv_heads * keys.head_rows * (config.head_dim + config.value_dim))};
+
+    counters = take<unsigned>(0);
+    query_sums.counters = take<unsigned>(summed_heads * queries.head_counters);
+    for (auto& [ticket_counter, key_sums] : for_kernel) {
+      ticket_counter = take<unsigned>(1);
+      key_sums = shared_key_sums;
+      key_sums.counters = take<unsigned>(summed_kv_heads * keys.head_counters);
+    }
+    counter_count = take<unsigned>(0) - counters;
+  }
+
+  [[nodiscard]] std::size_t bytes() const { return end_ - start_ + kAlignment; }
+
+  struct KernelsOwn {
+    unsigned* ticket_counter = nullptr;
+    OrderedSums key_sums;
+  };
+
+  std::span<std::byte> for_inputs;
+  std::span<std::byte> for_gradients;
+  float* deltas = nullptr;
+  OrderedSums query_sums;
+  std::array<KernelsOwn, kMostKernels> for_kernel;
+  unsigned* counters = nullptr;  ///< All of them.
+  Offset counter_count = 0;
+
+ private:
+  static constexpr std::uintptr_t kAlignment = 128;
+
+  template <typename T>
+  T* take(Offset count) {
+    const std::uintptr_t size =
+        round_up(static_cast<std::uintptr_t>(count) * sizeof(T), kAlignment);
+    return std::bit_cast<T*>(std::exchange(end_, end_ + size));
+  }
+
+  std::uintptr_t start_;
+  std::uintptr_t end_;
+};
+
+GradientScales scales_of(const ScoreOptions& options) {
+  const bool capped = options.softcap > 0;
+  return {.to_tanh = capped ? options.scale / options.softcap : 0,
+          .to_bits =
+              static_cast<float>((capped ? options.softcap : options.scale) * std::numbers::log2e),
+          .scale = options.scale};
+}
+
+/// The launches of one call.
+class BackwardPass {
+ public:
+  BackwardPass(Gpu& gpu, const BackwardCall& call, const Workspace& workspace, CUstream stream)
+      : gpu_(gpu),
+        call_(call),
+        forward_(call.forward),
+        workspace_(workspace),
+        stream_(stream),
+        inputs_(call.forward, workspace.for_inputs),
+        gradients_(gradients_of(call), workspace.for_gradients) {}
+
+  void run() const {
+    for (const auto* input : {&inputs_.q, &inputs_.k, &inputs_.v, &inputs_.out, &gradients_.out}) {
+      input->copy_in(gpu_, stream_);
+    }
+    find_deltas();
+    std::size_t index = 0;
+    for (const BackwardConfig& config : choose_configs(forward_)) {
+      sum_gradients(config, workspace_.for_kernel.at(index++));
+    }
+    if (call_.dsinks.data != nullptr) sum_sink_gradients();
+    for (const auto* output : {&gradients_.q, &gradients_.k, &gradients_.v}) {
+      output->copy_out(gpu_, stream_);
+    }
+  }
+
+ private:
+  void find_deltas() const {
+    const DeltaParams params{.batch = forward_.batch,
+                             .visibility = forward_.visibility,
+                             .out = inputs_.out.aligned,
+                             .dout = gradients_.out.aligned.view,
+                             .dlse = call_.dlse,
+                             .dq = gradients_.q.aligned,
+                             .numbers = workspace_.query_sums.numbers,
+                             .head_sets = ceil_div<int>(forward_.batch.heads, kDeltaHeads),
+                             .entry_tokens = greater(forward_.batch.queries.tokens, 1),
+                             .deltas = workspace_.deltas,
+                             .counters = workspace_.counters,
+                             .counter_count = workspace_.counter_count};
+    const Offset threads = params.numbers.head_rows * params.head_sets * kDeltaLanes;
+    const auto blocks =
+        static_cast<int>(greater<Offset>(ceil_div<Offset>(threads, kDeltaThreads), 1));
+    const DType dtype = forward_.dtype;
+    gpu_.launch(gpu_.kernel(deltas_key(dtype), [&] { return deltas_source(dtype); }),
+                {.blocks = blocks, .threads = kDeltaThreads, .stream = stream_}, &params);
+  }
+
+  void sum_gradients(const BackwardConfig& config, const Workspace::KernelsOwn& own) const {
+    const KeyPlanner planner = plan_backward(forward_, config, gpu_.multiprocessors());
+    const int items = planner.most_items();
+    if (items == 0) return;
+    const BoxShape query_box{.tokens = config.query_rows};
+    const BoxShape key_box{.tokens = kBlockKeys};
+    const BackwardParams params{.q = encode_tensor_map(inputs_.q.aligned, query_box),
+                                .k = encode_tensor_map(inputs_.k.aligned, key_box),
+                                .v = encode_tensor_map(inputs_.v.aligned, key_box),
+                                .dout = encode_tensor_map(gradients_.out.aligned, query_box),
+                                .lse = forward_.lse,
+                                .deltas = workspace_.deltas,
+                                .dq = gradients_.q.aligned,
+                                .dk = gradients_.k.aligned,
+                                .dv = gradients_.v.aligned,
+                                .query_sums = workspace_.query_sums,
+                                .key_sums = own.key_sums,
+                                .planner = planner,
+                                .scales = scales_of(forward_.scores),
+                                .alibi_slopes = forward_.scores.alibi_slopes,
+                                .most_items = items,
+                                .ticket_counter = own.ticket_counter};
+    const Launch launch{.blocks = lesser(items, gpu_.multiprocessors()),
+                        .threads = kBackwardThreads,
+                        .shared_bytes = kSharedBytes,
+                        .stream = stream_};
+    gpu_.launch(gpu_.kernel(key_of(config), [&] { return source_of(config); }), launch, &params);
+  }
+
+  void sum_sink_gradients() const {
+    const SinkParams params{.sinks = forward_.scores.sinks,
+                            .lse = forward_.lse,
+                            .deltas = workspace_.deltas,
+                            .head_rows = static_cast<int>(workspace_.query_sums.numbers.head_rows),
+                            .entry_tokens = greater(forward_.batch.queries.tokens, 1),
+                            .dsinks = call_.dsinks};
+    gpu_.launch(gpu_.kernel(sinks_key(), sinks_source),
+                {.blocks = forward_.batch.heads, .threads = kSinkThreads, .stream = stream_},
+                &params);
+  }
+
+  Gpu& gpu_;
+  const BackwardCall& call_;
+  const Call& forward_;
+  const Workspace& workspace_;
+  CUstream stream_;
+  Staging inputs_;
+  Staging gradients_;
+};
+
+}  // namespace
+
+std::size_t backward_workspace_bytes(const BackwardCall& call) {
+  return Workspace(call, nullptr).bytes();
+}
+
+void backward(Gpu& gpu, const BackwardCall& call, const Execution& execution) {
+  const Workspace workspace(call, execution.workspace.data());
+  require(execution.workspace.size() >= workspace.bytes(), "workspace has ",
+          execution.workspace.size(), " bytes but needs ", workspace.bytes(),
+          ", as backward_workspace_bytes() says");
+  BackwardPass(gpu, call, workspace, static_cast<CUstream>(execution.stream)).run();
+}
+
+std::vector<KernelSource> backward_kernels(const LayerKind& layer) {
+  std::vector<KernelSource> kernels{deltas_source(layer.dtype), sinks_source()};
+  for (const BackwardConfig& config : backward_configs(layer)) kernels.push_back(source_of(config));
+  return kernels;
+}
+
+}  // namespace onepass::cuda

@@ -1,0 +1,84 @@
+#include "cuda/backward_source.hpp"
+
+#include <array>
+#include <set>
+#include <string>
+
+#include "core/errors.hpp"
+#include "cuda/gpu.hpp"
+#include "cuda/kernel_text.hpp"
+
+namespace onepass::cuda {
+namespace {
+
+auto fields_of(const BackwardConfig& config) {
+  return std::to_array<Field>({{"dtype", config.dtype, 4},
+                               {"head_dim", config.head_dim, 9},
+                               {"value_dim", config.value_dim, 9},
+                               {"softcap", config.softcap, 1},
+                               {"alibi", config.alibi, 1},
+                               {"sums_dv", config.sums_dv, 1},
+                               {"sums_dq_and_dk", config.sums_dq_and_dk, 1},
+                               {"query_rows", config.query_rows, 8},
+                               {"key_stages", config.key_stages, 3},
+                               {"value_stages", config.value_stages, 3},
+                               {"query_stages", config.query_stages, 3},
+                               {"dout_stages", config.dout_stages, 3},
+                               {"dscore_stages", config.dscore_stages, 3}});
+}
+
+std::array<Field, 1> delta_fields(DType dtype) { return {Field("dtype", dtype, 4)}; }
+
+std::set<std::string> overloads_for(const BackwardConfig& config) {
+  std::set<std::string> overloads;
+  const auto add = [&](int columns, bool a_in_registers) {
+    if (columns > 0) overloads.insert(wgmma_overload(config.dtype, columns, a_in_registers));
+  };
+  const auto add_pieces = [&](int columns) {
+    add(lesser(columns, kWidestProduct), /*a_in_registers=*/true);
+    add(columns - kWidestProduct, /*a_in_registers=*/true);
+  };
+  add(config.query_rows, /*a_in_registers=*/false);
+  if (config.sums_dv) add_pieces(config.value_dim);
+  if (config.sums_dq_and_dk) {
+    add_pieces(config.head_dim);
+    add(kPanelColumns, /*a_in_registers=*/false);
+    add(config.head_dim % kPanelColumns, /*a_in_registers=*/false);
+  }
+  return overloads;
+}
+
+}  // namespace
+
+KernelSource source_of(const BackwardConfig& config) {
+  return {
+      .name = concat("backward ", layer_name(config), ",", config.sums_dq_and_dk ? " dq dk" : "",
+                     config.sums_dv ? " dv" : "", ", tile ", config.query_rows, "x", kBlockKeys),
+      .entry = "onepass_backward",
+      .architecture = kHopper,
+      .text = kernel_text("Backward", "backward_config.cuh", fields_of(config),
+                          overloads_for(config), "sm90/backward/kernel.cuh")};
+}
+
+std::uint64_t key_of(const BackwardConfig& config) { return key_from('B', fields_of(config)); }
+
+KernelSource deltas_source(DType dtype) {
+  return {.name = concat("backward ", name_of(dtype), ", deltas"),
+          .entry = "onepass_deltas",
+          .architecture = kHopper,
+          .text = kernel_text("Delta", "backward_config.cuh", delta_fields(dtype), {},
+                              "sm90/backward/deltas.cuh")};
+}
+
+std::uint64_t deltas_key(DType dtype) { return key_from('O', delta_fields(dtype)); }
+
+KernelSource sinks_source() {
+  return {.name = "backward, sinks",
+          .entry = "onepass_sinks",
+          .architecture = kHopper,
+          .text = "#include \"cuda/kernels/sm90/backward/sinks.cuh\"\n"};
+}
+
+std::uint64_t sinks_key() { return key_from('S', {}); }
+
+}  // namespace onepass::cuda

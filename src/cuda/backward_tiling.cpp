@@ -1,0 +1,174 @@
+#include "cuda/backward_tiling.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <utility>
+
+namespace onepass::cuda {
+namespace {
+
+bool fits(const BackwardConfig& config) {
+  constexpr int kSpareRegisters = 32;
+  return config.tile_registers() + kSpareRegisters <= config.key_registers() &&
+         config.shared_bytes() <= kSharedBytes;
+}
+
+/// Spends what room is left on deeper rings, the most useful first.
+BackwardConfig grown(BackwardConfig config) {
+  const auto raise = [&](int& field, int value) {
+    const int before = std::exchange(field, value);
+    if (!fits(config)) field = before;
+  };
+  const auto raise_for_dk = [&](int& field, int value) {
+    if (config.sums_dq_and_dk) raise(field, value);
+  };
+  raise(config.query_stages, 2);
+  raise(config.dout_stages, 2);
+  raise_for_dk(config.dscore_stages, 2);
+  raise(config.key_stages, 2);
+  raise(config.query_stages, 3);
+  raise_for_dk(config.value_stages, 2);
+  raise_for_dk(config.dscore_stages, 3);
+  raise(config.dout_stages, 3);
+  return config;
+}
+
+/// A sequence of the mean lengths, as far as the host knows them.
+class TypicalSequence {
+ public:
+  explicit TypicalSequence(const Call& call) {
+    const auto mean_length = [&](const Sequences& rows) {
+      return greater(rows.starts ? ceil_div(rows.tokens, greater(call.batch.size, 1)) : rows.tokens,
+                     1);
+    };
+    const Batch batch{.size = 1,
+                      .queries = {.tokens = mean_length(call.batch.queries)},
+                      .keys = {.tokens = mean_length(call.batch.keys)}};
+    const auto tiles_of = [&](int key) {
+      return ceil_div(call.visibility.queries_of(batch[0], key).size() + kBlockKeys / 2, kSlabRows);
+    };
+    all_tiles = ceil_div(batch.queries.tokens, kSlabRows);
+    blocks = ceil_div(batch.keys.tokens, kBlockKeys);
+    const int first = tiles_of(0);
+    const int middle = tiles_of(batch.keys.tokens / 2);
+    mean_tiles = middle;
+    most_tiles = std::max(first, middle);
+  }
+
+  /// The first blocks cost much more than the others, as under a causal mask.
+  [[nodiscard]] bool skewed() const { return 2 * most_tiles > 3 * mean_tiles; }
+
+  /// Each block is seen by a small share of the queries, as under a window.
+  [[nodiscard]] bool banded() const { return 2 * most_tiles < all_tiles; }
+
+  int blocks = 0;
+  int all_tiles = 0;
+  double mean_tiles = 0;  ///< Of 64 queries, that see a block.
+  double most_tiles = 0;
+};
+
+/// Keeps a column's items far enough apart not to wait, and near enough to find each other's tiles
+/// in the cache. The time between two tickets grows with an item's heads.
+KeyOrder order_for(const Call& call, int part_heads, int multiprocessors) {
+  const TypicalSequence typical(call);
+  if (typical.banded()) return {};
+  // The cache holds less than two steps of every multiprocessor's tiles, if they are this wide.
+  if (call.head_dim + call.value_dim > 384) {
+    return {.final_items = typical.skewed() ? multiprocessors : 0,
+            .section_items = ceil_div(multiprocessors, 2 * part_heads)};
+  }
+  if (!typical.skewed()) return {.section_items = ceil_div(multiprocessors, part_heads)};
+  // With several heads, the items of a rising column would drift apart.
+  return {.final_items = 2 * multiprocessors,
+          .section_items = part_heads == 1 ? 0 : ceil_div(2 * multiprocessors, part_heads)};
+}
+
+BackwardConfig smallest_for(const LayerKind& layer) {
+  return {.dtype = layer.dtype,
+          .head_dim = round_up(layer.head_dim, 16),
+          .value_dim = round_up(layer.value_dim, 16),
+          .softcap = layer.softcap,
+          .alibi = layer.alibi};
+}
+
+/// Steps of twice the queries share each step's fixed costs, which matters most to small heads.
+std::optional<BackwardConfig> with_long_steps(const LayerKind& layer) {
+  BackwardConfig config = smallest_for(layer);
+  config.query_rows *= 2;
+  const bool is_small = greater(config.head_dim, config.value_dim) <= kPanelColumns;
+  if (!is_small || layer.softcap || layer.alibi) return std::nullopt;
+  return grown(config);
+}
+
+std::vector<BackwardConfig> with_short_steps(const LayerKind& layer) {
+  const BackwardConfig whole = smallest_for(layer);
+  if (fits(whole)) return {grown(whole)};
+  BackwardConfig values = whole;
+  BackwardConfig others = whole;
+  values.sums_dq_and_dk = false;
+  others.sums_dv = false;
+  return {grown(values), grown(others)};
+}
+
+}  // namespace
+
+std::vector<BackwardConfig> backward_configs(const LayerKind& layer) {
+  std::vector<BackwardConfig> configs = with_short_steps(layer);
+  if (const auto config = with_long_steps(layer)) configs.push_back(*config);
+  return configs;
+}
+
+std::vector<BackwardConfig> choose_configs(const Call& call) {
+  const LayerKind layer{.dtype = call.dtype,
+                        .head_dim = call.head_dim,
+                        .value_dim = call.value_dim,
+                        .softcap = call.scores.softcap > 0,
+                        .alibi = static_cast<bool>(call.scores.alibi_slopes)};
+  // Where few queries see a block, long steps would be half empty.
+  constexpr int kFewestTiles = 8;
+  const auto config = with_long_steps(layer);
+  if (config && TypicalSequence(call).most_tiles >= kFewestTiles) return {*config};
+  return with_short_steps(layer);
+}
+
+int parts_of_group(const Call& call) {
+  constexpr double kMultiprocessors = 132;
+  // In steps: an item's start and end, and one term of the sums for dK and dV.
+  constexpr double kItemCost = 2;
+  constexpr double kTermCost = 1.5;
+  const Batch& batch = call.batch;
+  const TypicalSequence typical(call);
+
+  // Items of one head can rise, which long ones gain more from than their sums cost. Most of a
+  // packed batch's work is in sequences far longer than the mean.
+  constexpr int kLongItemTiles = 32;
+  if (typical.skewed() && typical.mean_tiles * (batch.keys.starts ? 3 : 1) >= kLongItemTiles) {
+    return batch.group;
+  }
+
+  const auto time_with = [&](int parts) {
+    const auto item_time = [&](double tiles) {
+      return tiles * batch.group / parts + kItemCost + (parts > 1 ? kTermCost : 0);
+    };
+    const double waves =
+        1.0 * batch.size * batch.kv_heads() * typical.blocks * parts / kMultiprocessors;
+    const double spread =
+        (typical.skewed() ? waves : std::ceil(waves)) * item_time(typical.mean_tiles);
+    return std::max(spread, item_time(typical.most_tiles)) + (parts - 1) * kTermCost;
+  };
+  constexpr int kMostParts = 64;
+  int best = 1;
+  for (int parts = 2; parts <= lesser<int>(batch.group, kMostParts); ++parts) {
+    if (batch.group % parts == 0 && time_with(parts) < 0.95 * time_with(best)) best = parts;
+  }
+  return best;
+}
+
+KeyPlanner plan_backward(const Call& call, const BackwardConfig& config, int multiprocessors) {
+  const int parts = parts_of_group(call);
+  const KeyOrder order = order_for(call, call.batch.group / parts, multiprocessors);
+  return {call.batch, call.visibility, config.query_rows, parts, order};
+}
+
+}  // namespace onepass::cuda

@@ -1,0 +1,26 @@
+// How the backward pass cuts up a call: its kernels, their tiles, and the order of the work items.
+#pragma once
+
+#include <vector>
+
+#include "core/call.hpp"
+#include "core/portable/key_planner.hpp"
+#include "cuda/kernels/backward_config.cuh"
+#include "onepass/system.hpp"
+
+namespace onepass::cuda {
+
+/// Every configuration that a call on a layer of this kind may use.
+[[nodiscard]] std::vector<BackwardConfig> backward_configs(const LayerKind& layer);
+
+/// The one or two kernels that serve a call, in the order in which they run.
+[[nodiscard]] std::vector<BackwardConfig> choose_configs(const Call& call);
+
+/// Among how many items the query heads of a KV head are divided. It decides the order of sums and
+/// the size of the workspace, so it depends on the call alone, and not on the GPU.
+[[nodiscard]] int parts_of_group(const Call& call);
+
+[[nodiscard]] KeyPlanner plan_backward(const Call& call, const BackwardConfig& config,
+                                       int multiprocessors);
+
+}  // namespace onepass::cuda

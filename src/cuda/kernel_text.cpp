@@ -1,0 +1,62 @@
+#include "cuda/kernel_text.hpp"
+
+namespace onepass::cuda {
+namespace {
+
+/// `item(0), item(1), ...`.
+template <typename Item>
+std::string listed(int count, Item item) {
+  std::string text = item(0);
+  for (int index = 1; index < count; ++index) text += ", " + item(index);
+  return text;
+}
+
+}  // namespace
+
+std::uint64_t key_from(std::uint64_t kind, std::span<const Field> fields) {
+  std::uint64_t key = 0;
+  for (const Field& field : fields) key = key << field.bits | static_cast<unsigned>(field.value);
+  return kind << 56 | key;
+}
+
+std::string wgmma_overload(DType dtype, int columns, bool a_in_registers) {
+  const int results = columns / 2;
+  const auto operands = [](int first, int count) {
+    return listed(count, [&](int index) { return concat("%", first + index); });
+  };
+  const auto bindings = [](const char* constraint, const char* array, int count) {
+    return listed(count,
+                  [&](int i) { return concat('"', constraint, "\"(", array, "[", i, "])"); });
+  };
+  const char* type = dtype == DType::kBFloat16 ? ".bf16" : ".f16";
+  const int b = results + (a_in_registers ? 4 : 1);
+  const std::string a = a_in_registers ? "{" + operands(results, 4) + "}" : operands(results, 1);
+  const auto statement = [&](bool add) {
+    return concat("asm volatile(\"wgmma.mma_async.sync.aligned.m64n", columns, "k16.f32", type,
+                  type, " {", operands(0, results), "}, ", a, ", %", b, ", ", add, ", 1, 1, ",
+                  a_in_registers ? "" : concat("%", b + 2, ", "), "%", b + 1,
+                  ";\" : ", bindings(add ? "+f" : "=f", "d", results), " : ",
+                  a_in_registers ? bindings("r", "a", 4) : R"("l"(a))",
+                  R"(, "l"(b), "n"(kRowsAreDepth), "n"(kLeftRowsAreDepth));)");
+  };
+  return concat(
+      "template <bool kAdd, int kRowsAreDepth, int kLeftRowsAreDepth = 0>\nvoid wgmma(float (&d)[",
+      results, "], ", a_in_registers ? "const unsigned (&a)[4]" : "unsigned long long a",
+      ", unsigned long long b) {\n  if constexpr (kAdd) ", statement(true), "\n  else ",
+      statement(false), "\n}\n");
+}
+
+std::string kernel_text(const char* kind, const char* config, std::span<const Field> fields,
+                        const std::set<std::string>& overloads, const char* kernel) {
+  std::string text = concat("#include \"cuda/kernels/", config, "\"\nnamespace onepass::cuda {\n",
+                            "constexpr ", kind, "Config k", kind, "{\n");
+  for (const Field& field : fields) {
+    text += concat("  .", field.name, " = decltype(", kind, "Config::", field.name, ")(",
+                   field.value, "),\n");
+  }
+  text += "};\n";
+  for (const std::string& overload : overloads) text += overload;
+  return concat(text, "}\n#include \"cuda/kernels/", kernel, "\"\n");
+}
+
+}  // namespace onepass::cuda

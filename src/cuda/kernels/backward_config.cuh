@@ -1,0 +1,72 @@
+// All that decides the backward kernel's code, and the budgets that it must fit. The host includes
+// this file too.
+#pragma once
+
+#include "core/portable/key_planner.hpp"
+#include "cuda/kernels/forward_config.cuh"
+
+namespace onepass::cuda {
+
+constexpr int kKeySlabs = kBlockKeys / kSlabRows;
+/// One warpgroup produces, one sums dQ, and one for each slab of keys sums dK and dV.
+constexpr int kBackwardThreads = (2 + kKeySlabs) * kWarpgroupThreads;
+constexpr int kProducerRegisters = 32;
+/// ptxas wants one instruction's operands to fit the 128 registers that a thread has at launch.
+constexpr int kWidestProduct = 128;
+
+struct DeltaConfig {
+  DType dtype = DType::kBFloat16;
+};
+
+struct BackwardConfig {
+  DType dtype = DType::kBFloat16;
+  int head_dim = 0;   ///< A multiple of 16.
+  int value_dim = 0;  ///< A multiple of 16.
+  bool softcap = false;
+  bool alibi = false;
+
+  // Where dK and dV do not fit in registers together, two kernels share the work.
+  bool sums_dv = true;
+  bool sums_dq_and_dk = true;
+
+  int query_rows = kSlabRows;  ///< Queries in a step, a multiple of 64.
+  // Slots of each ring in shared memory.
+  int key_stages = 1;
+  int value_stages = 1;
+  int query_stages = 1;
+  int dout_stages = 1;
+  int dscore_stages = 1;
+
+  /// With room for only one tile of Q and one of dO, the two change places in each step. Q is
+  /// needed first and last, so in a place of its own nothing would hide its load.
+  [[nodiscard]] constexpr bool swaps_tiles() const { return query_stages == 1; }
+
+  /// Under a softcap, dV's weights are not those of the scores' gradients.
+  [[nodiscard]] constexpr bool two_weights() const { return softcap && sums_dv && sums_dq_and_dk; }
+
+  /// The registers of a key warpgroup that hold matrices.
+  [[nodiscard]] constexpr int tile_registers() const {
+    return (sums_dq_and_dk ? head_dim / 2 : 0) + (sums_dv ? value_dim / 2 : 0) +
+           (two_weights() ? 2 : 1) * query_rows / 2 + query_rows / 4;
+  }
+
+  [[nodiscard]] constexpr int key_registers() const { return tile_registers() < 160 ? 200 : 208; }
+
+  /// What is left for the dQ warpgroup.
+  [[nodiscard]] constexpr int query_registers() const {
+    return 64 * 1024 / kWarpgroupThreads - kProducerRegisters - kKeySlabs * key_registers();
+  }
+
+  [[nodiscard]] constexpr int shared_bytes() const {
+    constexpr int kStatistics = 1024;
+    constexpr int kBookkeeping = 8 * 1024;  // Exchanges, barriers and jobs.
+    const int for_scores = key_stages * tile_bytes(kBlockKeys, head_dim) +
+                           query_stages * (tile_bytes(query_rows, head_dim) + kStatistics);
+    const int for_dscores = value_stages * tile_bytes(kBlockKeys, value_dim) +
+                            dscore_stages * tile_bytes(kBlockKeys, query_rows);
+    return for_scores + dout_stages * tile_bytes(query_rows, value_dim) +
+           (sums_dq_and_dk ? for_dscores : 0) + kBookkeeping;
+  }
+};
+
+}  // namespace onepass::cuda

@@ -1,0 +1,28 @@
+// From 16-bit elements to float32.
+#pragma once
+
+#include "cuda/kernels/common/fragments.cuh"
+
+namespace onepass::cuda {
+
+/// Element 0 or 1 of a word that `narrow_pair` made.
+template <DType kType>
+float widen(unsigned pair, int element) {
+  if constexpr (kType == DType::kBFloat16) {
+    return __builtin_bit_cast(float, element == 0 ? pair << 16 : pair & 0xffff0000U);
+  } else {
+    float wide[2];
+    asm("{ .reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+        : "=f"(wide[0]), "=f"(wide[1])
+        : "r"(pair));
+    return wide[element];
+  }
+}
+
+/// The element that was `Accumulator::at(half, slot)`.
+template <DType kType, int kColumns>
+float widen(const Operand<kColumns>& operand, int half, int slot) {
+  return widen<kType>(operand.step[slot / 4].word[slot / 2 % 2 * 2 + half], slot % 2);
+}
+
+}  // namespace onepass::cuda

@@ -1,0 +1,213 @@
+// The loop of a warpgroup that holds 64 keys' dK and dV while tiles of queries stream by.
+//
+// All matrices of scores are transposed, so that P and dS feed the sums from registers. In a step:
+//
+//   P = exp(K · Qᵀ - LSE)    dV += P · dO    dS = P * (V · dOᵀ - delta)    dK += dS · Q
+#pragma once
+
+#include "cuda/kernels/common/widen.cuh"
+#include "cuda/kernels/sm90/backward/ordered_sum.cuh"
+#include "cuda/kernels/sm90/backward/products.cuh"
+#include "cuda/kernels/sm90/backward/weights.cuh"
+#include "cuda/kernels/sm90/store_rows.cuh"
+
+namespace onepass::cuda {
+
+template <BackwardConfig kConfig>
+class KeyLoop {
+ public:
+  using Shared = BackwardState<kConfig>;
+
+  KeyLoop(Shared& shared, const BackwardParams& params, int slab)
+      : shared_(shared),
+        params_(params),
+        slab_(slab),
+        keys_(shared.keys()),
+        values_(shared.values()),
+        queries_(shared.queries()),
+        douts_(shared.douts()),
+        dscores_(shared.dscores()) {}
+
+  void run(const Job& job, int steps) {
+    const Visibility::Reach& seeing = job.slab_steps[slab_];
+    const Range seen{uniform(seeing.any.begin), uniform(seeing.any.end)};
+    const int sweep_steps = uniform(job.sweep_steps);
+    const Range unmasked{uniform(seeing.all.begin), uniform(seeing.all.end)};
+    dk_ = {};
+    dv_ = {};
+
+    keys_.acquire();
+    if constexpr (kSumsDk) values_.acquire();
+#pragma unroll 1
+    for (int sweep = 0; sweep * sweep_steps < steps; ++sweep) {
+#pragma unroll 1
+      for (int step = 0; step < sweep_steps; ++step) {
+        if (seen.contains(step)) {
+          visit({job.item, slab_, sweep, step, /*masked=*/!unmasked.contains(step)});
+        } else {
+          skip();
+        }
+      }
+    }
+    if constexpr (kSumsDk) values_.release();
+    keys_.release();
+    write_gradients(job.item);
+  }
+
+ private:
+  static constexpr int kQueries = kConfig.query_rows;
+  static constexpr bool kSumsDk = kConfig.sums_dq_and_dk;
+  static constexpr bool kSumsDv = kConfig.sums_dv;
+  using Scores = Accumulator<kQueries>;
+  using Weights = Operand<kQueries>;
+  /// They are loaded before a product starts, or the loads would queue behind it.
+  using Numbers = typename PerQuery<kQueries>::Held;
+
+  /// One product after another. The other two warpgroups keep the tensor cores busy.
+  void visit(const KeyRows& rows) {
+    Scores scores;
+    const Numbers lse_bits(queries_.acquire().lse_bits);
+    multiply_transposed_async(scores, slab_of(keys_.slot()), shared_.tile_at(queries_));
+    wait_for<0>(scores);
+    const Weights capped = weigh<kConfig>(scores, lse_bits, params_, rows);
+    Weights weights = narrow<kConfig.dtype>(scores);
+
+    if constexpr (kSumsDk) {
+      Weights dscores = score_gradients(weights, kConfig.two_weights() ? capped : weights);
+      start_sum(dk_, dscores, shared_.tile_at(queries_));
+      share(dscores);
+      wait_for<0>(dk_);
+      queries_.release();
+    } else {
+      queries_.release();
+      douts_.acquire();
+      start_sum(dv_, weights, shared_.tile_at(douts_));
+      wait_for<0>(dv_);
+      douts_.release();
+    }
+  }
+
+  /// Returns dS, whose arithmetic hides under P · dO. `factors` are P as rounded for that product,
+  /// because registers do not hold P and dP at once in float32.
+  Weights score_gradients(Weights& probabilities, const Weights& factors) {
+    Scores gradients;
+    const Numbers deltas(queries_.slot().deltas);
+    douts_.acquire();
+    // With one beginning for both products, P is narrowed before dP takes the scores' registers.
+    pin(probabilities);
+    if constexpr (kSumsDv) pin(dv_);
+    multiply_transposed_async(gradients, slab_of(values_.slot()), shared_.tile_at(douts_));
+    if constexpr (kSumsDv) accumulate_pieces_async(dv_, probabilities, shared_.tile_at(douts_));
+    wait_for<kSumsDv ? 1 : 0>(gradients);
+    if constexpr (!kSumsDv) douts_.release();
+    deltas.for_each(gradients, [&](float& x, float delta, int half, int slot) {
+      x = (x - delta) * widen<kConfig.dtype>(factors, half, slot);
+    });
+    pin(gradients);
+    dscores_.await_empty();  // Its loop also keeps ptxas from moving the next wait up.
+    if constexpr (kSumsDv) {
+      wait_for<0>(dv_);
+      douts_.release();
+    }
+    return narrow<kConfig.dtype>(gradients);
+  }
+
+  /// Lets a step go by in which no query sees this slab's keys.
+  void skip() {
+    douts_.acquire();  // Where the tiles swap, only this shows that the last Q is done with.
+    queries_.skip();
+    douts_.release();
+    if constexpr (kSumsDk) {
+      dscores_.await_empty();
+      share({});
+    }
+  }
+
+  template <int kColumns, typename Tile>
+  static void start_sum(Accumulator<kColumns>& sum, Weights& weights, const Tile& rows) {
+    pin(sum);
+    pin(weights);
+    begin_product();
+    accumulate_pieces_async(sum, weights, rows);
+  }
+
+  /// Gives dS to the warpgroup that sums dQ, which also publishes it to the tensor cores.
+  void share(const Weights& dscores) {
+    store_operand(dscores, dscores_.slot(), warps_row());
+    sync_warp();
+    dscores_.filled().arrive();
+    dscores_.advance();
+  }
+
+  void write_gradients(const KeyItem& item) {
+    const TermPlace place = params_.planner.place_of_part(uniform(item.part));
+    if (params_.planner.parts() > 1) join_parts(item, place);
+    if (!place.is_last) return;
+    if constexpr (kSumsDk) store(dk_, params_.scales.scale, params_.dk, item);
+    if constexpr (kSumsDv) store(dv_, 1, params_.dv, item);
+  }
+
+  /// Adds this warp's rows to those of the earlier parts: in registers if its part is the last, and
+  /// else in memory.
+  void join_parts(const KeyItem& item, TermPlace place) {
+    constexpr int kDkColumns = kSumsDk ? kConfig.head_dim : 0;
+    constexpr int kColumns = kDkColumns + (kSumsDv ? kConfig.value_dim : 0);
+    const Span& span = item.sequence.keys;
+    const int token = item.keys.begin + warps_row();
+    const int rows = uniform(span.length - token);
+    if (rows <= 0) return;
+
+    const auto& [numbers, sums, counters] = params_.key_sums;
+    unsigned* counter = counters + numbers.counter(span, item.sequence.index, item.kv_head, token);
+    const PartialSum sum(sums + numbers.row(span, item.kv_head, token) * kColumns, rows);
+    while (any_lane(!has_terms(counter, place.earlier_terms))) {
+    }
+    if (place.is_last) {
+      if constexpr (kSumsDk) sum.add_into(dk_, 0);
+      if constexpr (kSumsDv) sum.add_into(dv_, kDkColumns);
+    } else {
+      if constexpr (kSumsDk) sum.contribute(dk_, 0, place.earlier_terms == 0);
+      if constexpr (kSumsDv) sum.contribute(dv_, kDkColumns, place.earlier_terms == 0);
+      count_term(counter);
+    }
+  }
+
+  template <int kColumns>
+  void store(Accumulator<kColumns>& gradient, float factor, const HeadsTensor& to,
+             const KeyItem& item) {
+    const Span& span = item.sequence.keys;
+    const int token = item.keys.begin + slab_ * kSlabRows;
+    store_rows<kConfig.dtype>(
+        gradient, factor, shared_.exchange(),
+        {.first_row = to.view.row<unsigned short>(span.batch, span.first_row + token, item.kv_head),
+         .row_stride = to.view.token_stride,
+         .rows = item.keys.end - token,
+         .columns = to.dim});
+  }
+
+  template <typename Tile>
+  [[nodiscard]] SlabOf<Tile> slab_of(const Tile& tile) const {
+    int slab = slab_;
+    asm volatile("" : "+r"(slab));  // Or every descriptor is kept in a register of its own.
+    return {tile, slab};
+  }
+
+  /// The warp's first row in the block of keys.
+  [[nodiscard]] static int warps_row() {
+    return (thread_index() / kWarpThreads - kWarpgroupWarps) * kWarpRows;
+  }
+
+  Shared& shared_;
+  const BackwardParams& params_;
+  int slab_;
+  typename Shared::Keys::Cursor keys_;
+  typename Shared::Values::Cursor values_;
+  typename Shared::Queries::Cursor queries_;
+  typename Shared::Douts::Cursor douts_;
+  typename Shared::Dscores::Cursor dscores_;
+
+  Accumulator<kConfig.head_dim> dk_{};
+  Accumulator<kConfig.value_dim> dv_{};
+};
+
+}  // namespace onepass::cuda

@@ -1,0 +1,179 @@
+// The four warps that serve the others. Two load, and two keep the order of the sums for dQ, so
+// that no warp that multiplies waits for a round trip to a counter.
+#pragma once
+
+#include "cuda/kernels/sm90/backward/ordered_sum.cuh"
+#include "cuda/kernels/sm90/backward/state.cuh"
+#include "cuda/kernels/sm90/producers.cuh"
+
+namespace onepass::cuda {
+
+/// The next item is drawn when this many steps of the current one are left to load.
+constexpr int kDrawAheadSteps = 2;
+
+template <typename Cursor>
+void load_block(Cursor& tiles, const TensorMap& map, const KeyItem& item) {
+  const Range tokens{.begin = item.keys.begin, .end = item.sequence.keys.length};
+  load_async(tiles.slot(), tiles.reserve(), map,
+             {item.sequence.keys, item.kv_head, tokens, kBlockKeys}, kBlockKeys);
+  tiles.advance();
+}
+
+/// Finds work items, and loads their K and V. Even a block's first ticket comes from the counter:
+/// items wait for earlier ones, which must belong to blocks that are running.
+template <BackwardConfig kConfig>
+void find_jobs(BackwardState<kConfig>& shared, const BackwardParams& params) {
+  Schedule schedule(params, /*deal_first=*/false);
+  auto jobs = shared.jobs();
+  auto keys = shared.keys();
+  auto values = shared.values();
+  int wanted_parity = 0;
+#pragma unroll 1
+  for (schedule.draw(); schedule.seek(); schedule.draw(), jobs.advance()) {
+    Barrier& filled = jobs.reserve();
+    Job& job = jobs.slot();
+    job.item = schedule.item();
+    sync_warp();
+    job.steps = params.planner.steps_in(job.item);
+    job.sweep_steps = params.planner.steps_in_sweep(job.item);
+    if (lane_index() < kKeySlabs) {
+      const int first_key = job.item.keys.begin + lane_index() * kSlabRows;
+      job.slab_steps[lane_index()] =
+          params.planner.steps_seeing(job.item, {first_key, first_key + kSlabRows});
+    }
+    sync_warp();
+    filled.arrive();
+
+    load_block(keys, params.k, job.item);
+    if constexpr (kConfig.sums_dq_and_dk) load_block(values, params.v, job.item);
+    if (uniform(job.steps) > kDrawAheadSteps) {
+      shared.job_wanted.wait(wanted_parity);
+      wanted_parity ^= 1;
+    }
+  }
+  Barrier& filled = jobs.reserve();
+  jobs.slot().steps = Job::kNoMore;
+  sync_warp();
+  filled.arrive();
+}
+
+/// A step's LSE and deltas on their way to shared memory, dealt over a warp's lanes.
+template <int kQueries>
+class StepStatistics {
+ public:
+  StepStatistics(const BackwardParams& params, const Span& span, const KeyStep& step) {
+    const int first = step.queries.begin + lane_index();
+    const float* lse = params.lse.row<float>(span.batch, span.first_row + first, step.head);
+    const float* deltas = params.deltas + params.query_sums.numbers.row(span, step.head, first);
+    unrolled<kRounds>([&](int round) {
+      const int offset = round * kWarpThreads;
+      const bool exists = first + offset < step.queries.end;
+      lse_[round] = exists ? lse[offset * params.lse.token_stride] : -kInfinity;
+      deltas_[round] = exists ? deltas[offset] : 0;
+    });
+  }
+
+  template <typename Slot>
+  void write_to(Slot& slot) const {
+    unrolled<kRounds>([&](int round) {
+      const int query = round * kWarpThreads + lane_index();
+      const bool is_blind = lse_[round] == -kInfinity;
+      slot.lse_bits.set(query, is_blind ? kInfinity : lse_[round] * (1 / kLn2));
+      slot.deltas.set(query, is_blind ? 0 : deltas_[round]);  // Its dLSE may be NaN.
+    });
+    sync_warp();
+  }
+
+ private:
+  static constexpr int kRounds = kQueries / kWarpThreads;
+
+  float lse_[kRounds];
+  float deltas_[kRounds];
+};
+
+/// Loads each step's Q, dO and statistics.
+template <BackwardConfig kConfig>
+void load_steps(BackwardState<kConfig>& shared, const BackwardParams& params) {
+  constexpr int kRows = kConfig.query_rows;
+  auto queries = shared.queries();
+  auto douts = shared.douts();
+  shared.for_each_job([&](const Job& job, int steps) {
+    const KeyItem item = job.item;  // Shared memory is slow to answer while products run.
+#pragma unroll 1
+    for (int index = 0; index < steps; ++index, queries.advance(), douts.advance()) {
+      if (steps > kDrawAheadSteps && index == steps - kDrawAheadSteps) shared.job_wanted.arrive();
+      const KeyStep step = params.planner.step(item, index);
+      const StepStatistics<kRows> statistics(params, item.sequence.queries, step);
+      const Box box{item.sequence.queries, step.head, step.queries, kRows};
+
+      kConfig.swaps_tiles() ? douts.await_empty() : queries.await_empty();
+      load_async(shared.tile_at(queries), queries.filled(), params.q, box, kRows);
+      statistics.write_to(queries.slot());
+      queries.filled().arrive();
+      kConfig.swaps_tiles() ? queries.await_empty() : douts.await_empty();
+      load_async(shared.tile_at(douts), douts.filled(), params.dout, box, kRows);
+    }
+  });
+}
+
+template <BackwardConfig kConfig>
+Destination destination_of(const BackwardParams& params, const KeyItem& item, int index) {
+  const auto& [numbers, sums, counters] = params.query_sums;
+  const Span& span = item.sequence.queries;
+  const KeyStep step = params.planner.step(item, index);
+  const int token = step.queries.begin;
+  const TermPlace place = params.planner.place_in_queries(item, step);
+  return {.sum = sums + numbers.row(span, step.head, token) * kConfig.head_dim,
+          .rows = static_cast<short>(step.queries.size()),
+          .is_last = place.is_last,
+          .earlier_terms = place.earlier_terms,
+          .dq = params.dq.view.row<unsigned short>(span.batch, span.first_row + token, step.head),
+          .counter = counters + numbers.counter(span, item.sequence.index, step.head, token)};
+}
+
+/// Says where each step's dQ goes, and when the earlier terms are in. Each lane looks after one
+/// step, so one round trip to the counters can clear many steps.
+template <BackwardConfig kConfig>
+void await_turns(BackwardState<kConfig>& shared, const BackwardParams& params) {
+  constexpr int kLookAhead = 4;
+  auto deliveries = shared.deliveries();
+  shared.for_each_job([&](const Job& job, int steps) {
+    Destination to{};
+    bool is_clear = false;
+#pragma unroll 1
+    for (int index = 0; index < steps; ++index, deliveries.advance()) {
+      const int steps_ahead = lane_index() - index % kWarpThreads;
+      if (index % kWarpThreads == 0) {
+        to = destination_of<kConfig>(params, job.item, lesser(index + lane_index(), steps - 1));
+        is_clear = false;
+      }
+      deliveries.await_empty();
+      if (steps_ahead == 0) deliveries.slot().to = to;
+      sync_warp();
+      deliveries.filled().arrive();
+      while (any_lane(steps_ahead == 0 && !is_clear)) {
+        if (!is_clear && steps_ahead < kLookAhead)
+          is_clear = has_terms(to.counter, to.earlier_terms);
+      }
+      sync_warp();
+      deliveries.slot().may_add.arrive();
+    }
+  });
+}
+
+/// Lets the next item add to each dQ, once this one's term has reached memory.
+template <BackwardConfig kConfig>
+void pass_turns(BackwardState<kConfig>& shared) {
+  auto deliveries = shared.deliveries();
+  shared.for_each_job([&](const Job&, int steps) {
+#pragma unroll 1
+    for (int index = 0; index < steps; ++index, deliveries.release()) {
+      const Destination to = deliveries.acquire().to;
+      deliveries.slot().added.wait(deliveries.parity());
+      if (!to.is_last) count_term(to.counter);
+      sync_warp();
+    }
+  });
+}
+
+}  // namespace onepass::cuda

@@ -1,0 +1,193 @@
+// The backward kernel's shared memory: the rings between its warps.
+#pragma once
+
+#include "cuda/kernels/backward_config.cuh"
+#include "cuda/kernels/backward_params.cuh"
+#include "cuda/kernels/common/shared_tile.cuh"
+#include "cuda/kernels/sm90/quad_exchange.cuh"
+#include "cuda/kernels/sm90/sync.cuh"
+
+namespace onepass::cuda {
+
+/// A work item, with what the other warps would otherwise each work out from it.
+struct alignas(16) Job {
+  static constexpr int kNoMore = -1;
+
+  Visibility::Reach slab_steps[kKeySlabs];
+  KeyItem item;
+  int sweep_steps;
+  int steps;  ///< Or `kNoMore`.
+};
+
+/// One number for each query of a step. Those that a thread needs for 16 queries are neighbours.
+template <int kQueries>
+class PerQuery {
+ public:
+  struct alignas(16) Four {
+    float of_slot[4];
+  };
+
+  void set(int query, float value) {
+    numbers_[query / 16][query / 2 % 4].of_slot[query / 8 % 2 * 2 + query % 2] = value;
+  }
+
+  /// A thread's share. That for the first 64 queries is in its registers.
+  class Held {
+   public:
+    explicit Held(const PerQuery& all) : all_(all) {
+      unrolled<kHeldGroups>([&](int group) { held_[group] = all.numbers_[group][lane_in_quad()]; });
+    }
+
+    /// Calls `body(value, number, half, slot)`, where the columns of `matrix` are the queries.
+    template <typename Body>
+    void for_each(Accumulator<kQueries>& matrix, Body body) const {
+      unrolled<kQueries / 16>([&](int group) {
+        const Four four = group < kHeldGroups ? held_[group] : all_.numbers_[group][lane_in_quad()];
+        unrolled<8>([&](int index) {
+          const int half = index / 4;
+          const int slot = 4 * group + index % 4;
+          body(matrix.at(half, slot), four.of_slot[index % 4], half, slot);
+        });
+      });
+    }
+
+   private:
+    static constexpr int kHeldGroups = 4;
+
+    const PerQuery& all_;
+    Four held_[kHeldGroups];
+  };
+
+ private:
+  Four numbers_[kQueries / 16][4];
+};
+
+/// Where one step's dQ goes.
+struct alignas(16) Destination {
+  float* sum;
+  short rows;
+  bool is_last;
+  int earlier_terms;
+  unsigned short* dq;
+  unsigned* counter;
+};
+
+/// Each barrier here ends one phase in each lap of the ring.
+struct Delivery {
+  Destination to;
+  Barrier may_add;  ///< The earlier terms are in.
+  Barrier added;
+};
+
+template <typename Slot, int kSlots>
+struct Ring {
+  using Cursor = RingCursor<Slot, kSlots>;
+  using Slots = Slot[kSlots];
+  using Barriers = RingBarriers<kSlots>;
+};
+
+template <BackwardConfig kConfig>
+struct BackwardState {
+  static constexpr int kQueries = kConfig.query_rows;
+  static constexpr int kKeyWarps = kKeySlabs * kWarpgroupWarps;
+  static constexpr int kQueryWarps = kConfig.sums_dq_and_dk ? kWarpgroupWarps : 0;
+  /// A kernel that sums only dV leaves the rings of V and dS idle.
+  static constexpr int kValueRows = kConfig.sums_dq_and_dk ? kBlockKeys : 1;
+
+  using QueryTile = SharedTile<kQueries, kConfig.head_dim>;
+  using DoutTile = SharedTile<kQueries, kConfig.value_dim>;
+
+  struct QueryStep {
+    QueryTile tile;
+    PerQuery<kQueries> lse_bits;  ///< +inf for a query that is absent or has no key.
+    PerQuery<kQueries> deltas;
+  };
+
+  using Keys = Ring<SharedTile<kBlockKeys, kConfig.head_dim>, kConfig.key_stages>;
+  using Values = Ring<SharedTile<kValueRows, kConfig.value_dim>, kConfig.value_stages>;
+  using Queries = Ring<QueryStep, kConfig.query_stages>;
+  using Douts = Ring<DoutTile, kConfig.dout_stages>;
+  using Dscores = Ring<SharedTile<kValueRows, kQueries>, kConfig.dscore_stages>;
+  using Jobs = Ring<Job, 4>;
+  using Deliveries = Ring<Delivery, 4>;
+
+  typename Keys::Slots key_slots;
+  typename Values::Slots value_slots;
+  typename Queries::Slots query_slots;
+  typename Douts::Slots dout_slots;
+  typename Dscores::Slots dscore_slots;
+  QuadExchange<4> exchanges[kKeyWarps + kQueryWarps];
+  Jobs::Slots job_slots;
+  Deliveries::Slots delivery_slots;
+
+  typename Keys::Barriers key_barriers;
+  typename Values::Barriers value_barriers;
+  typename Queries::Barriers query_barriers;
+  typename Douts::Barriers dout_barriers;
+  typename Dscores::Barriers dscore_barriers;
+  Jobs::Barriers job_barriers;
+  Deliveries::Barriers delivery_barriers;
+  Barrier job_wanted;  ///< The query loader is about to run out of work.
+
+  typename Keys::Cursor keys() { return {key_slots, key_barriers}; }
+  typename Values::Cursor values() { return {value_slots, value_barriers}; }
+  typename Queries::Cursor queries() { return {query_slots, query_barriers}; }
+  typename Douts::Cursor douts() { return {dout_slots, dout_barriers}; }
+  typename Dscores::Cursor dscores() { return {dscore_slots, dscore_barriers}; }
+  Jobs::Cursor jobs() { return {job_slots, job_barriers}; }
+  Deliveries::Cursor deliveries() { return {delivery_slots, delivery_barriers}; }
+
+  QueryTile& tile_at(const typename Queries::Cursor& cursor) {
+    return swapped(cursor.slot().tile, dout_slots[0], cursor.parity());
+  }
+
+  DoutTile& tile_at(const typename Douts::Cursor& cursor) {
+    return swapped(cursor.slot(), query_slots[0].tile, cursor.parity());
+  }
+
+  /// The calling warp's own.
+  QuadExchange<4>& exchange() { return exchanges[thread_index() / kWarpThreads - kWarpgroupWarps]; }
+
+  /// The whole block calls this.
+  void init() {
+    if (thread_index() < kWarpThreads && elected()) {
+      job_barriers.init(kKeyWarps + kQueryWarps + (kConfig.sums_dq_and_dk ? 3 : 1));
+      key_barriers.init(kKeyWarps + kQueryWarps);
+      value_barriers.init(kKeyWarps);
+      query_barriers.init(kKeyWarps, 2);  // The tile and its statistics arrive apart.
+      dout_barriers.init(kKeyWarps);
+      dscore_barriers.init(kWarpgroupWarps, kKeyWarps);
+      delivery_barriers.init(1);
+      for (auto& delivery : delivery_slots) {
+        delivery.may_add.init(1);
+        delivery.added.init(kWarpgroupWarps);
+      }
+      job_wanted.init(1);
+    }
+    publish_to_async_units();
+    sync_block();
+  }
+
+  /// Calls `body(job, steps)` with each job of this block.
+  template <typename Body>
+  void for_each_job(Body body) {
+#pragma unroll 1
+    for (auto cursor = jobs();; cursor.release()) {
+      const Job& job = cursor.acquire();
+      const int steps = uniform(job.steps);
+      if (steps == Job::kNoMore) return;
+      body(job, steps);
+      sync_warp();
+    }
+  }
+
+ private:
+  template <typename Tile, typename Other>
+  static Tile& swapped(Tile& own, Other& other, int parity) {
+    static_assert(!kConfig.swaps_tiles() ||
+                  (sizeof(own) == sizeof(other) && kConfig.dout_stages == 1));
+    return kConfig.swaps_tiles() && parity != 0 ? reinterpret_cast<Tile&>(other) : own;
+  }
+};
+
+}  // namespace onepass::cuda
