@@ -3,9 +3,27 @@
 
 namespace onepass {
 
-enum class DType : int { kFloat32, kFloat16, kBFloat16, kInt32, kInt64 };
+enum class DType : int {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt32,
+  kInt64,
+  kFloat8,  ///< E4M3, without infinities.
+  kInt8,
+  kInt4Pair,  ///< A byte of two signed values. The low four bits are the first.
+};
+
+/// Types of one byte, which only caches and FP8 queries have.
+constexpr bool is_narrow(DType dtype) {
+  return dtype == DType::kFloat8 || dtype == DType::kInt8 || dtype == DType::kInt4Pair;
+}
+
+/// How many of a head's values one element holds.
+constexpr int values_in(DType dtype) { return dtype == DType::kInt4Pair ? 2 : 1; }
 
 constexpr int bytes_of(DType dtype) {
+  if (is_narrow(dtype)) return 1;
   if (dtype == DType::kFloat16 || dtype == DType::kBFloat16) return 2;
   return dtype == DType::kInt64 ? 8 : 4;
 }
@@ -23,6 +41,12 @@ constexpr const char* name_of(DType dtype) {
       return "int32";
     case DType::kInt64:
       return "int64";
+    case DType::kFloat8:
+      return "float8_e4m3fn";
+    case DType::kInt8:
+      return "int8";
+    case DType::kInt4Pair:
+      return "uint8";
   }
   return "an unknown type";
 }

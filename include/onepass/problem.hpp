@@ -46,12 +46,44 @@ struct Mask {
   Alignment alignment = Alignment::kBottomRight;
 };
 
-/// out = softmax(scores) · v, where scores = softcap(scale * q · k) - slope * |p - j|.
+/// Where each sequence's keys lie in a KV cache. Every tensor is int32 or int64.
+struct CacheLayout {
+  /// (batch, pages of a sequence). With it, k and v are (pages, page size, heads, dim), for any
+  /// page size. Entries past a sequence's length, or before its window, may hold anything.
+  std::optional<Tensor> page_table;
+  /// (batch): which batch entry of k and v, or row of the page table, each sequence reads.
+  std::optional<Tensor> batch_indices;
+  /// (batch): rows to skip before each sequence's first key. `seqused_k` counts them too.
+  std::optional<Tensor> left_padding;
+};
+
+/// What takes narrow q, k and v to their real values. Every tensor is float32.
+struct Quantization {
+  /// (batch, kv_heads), for float8 tensors. Default: 1.
+  std::optional<Tensor> q_descale;
+  std::optional<Tensor> k_descale;
+  std::optional<Tensor> v_descale;
+  /// Shaped like k without its last axis. An int8 or int4 cache needs both.
+  std::optional<Tensor> k_scale;
+  std::optional<Tensor> v_scale;
+};
+
+/// A cache whose keys are dealt to ranks in turn: key `j` here is key `j * world_size + rank` of
+/// the sequence. The ranks' results are then merged by their LSE.
+struct KeyInterleave {
+  std::int64_t world_size = 1;
+  std::int64_t rank = 0;
+  /// int32 or int64 (batch): each sequence's keys over all ranks. Needed if `world_size > 1`.
+  std::optional<Tensor> total_seqused_k;
+};
+
+/// out = softmax(scores) · v, where scores = softcap(scale * (q · k + qv · v)) - slope * |p - j|.
 ///
 /// Queries and keys are each dense, (batch, tokens, heads, dim), or packed, (tokens, heads, dim)
 /// with `cu_seqlens`. A row that sees no key gets out = 0 and lse = -inf, or its head's sink.
 /// Padding rows, which are those outside every sequence's used length, see no key.
 struct Problem {
+  /// q has out's type. k and v have it too, or both one narrow type. q may be float8 if they are.
   Tensor q;
   Tensor k;    ///< Its heads divide q's: query head `h` reads KV head `h / (heads / kv_heads)`.
   Tensor v;    ///< Shaped like k, but for its head size.
@@ -67,13 +99,28 @@ struct Problem {
   std::optional<Tensor> seqused_q;
   std::optional<Tensor> seqused_k;
 
+  CacheLayout cache;
+  Quantization quantization;
+  KeyInterleave interleave;
+  /// Shaped like out: the latent part of the queries, in multi-head latent attention.
+  std::optional<Tensor> qv;
+
   Mask mask;
 
-  std::optional<float> scale;          ///< Default: 1 / sqrt(q's head size).
+  std::optional<float> scale;          ///< Default: 1 / sqrt(q's head size, plus qv's).
   float softcap = 0;                   ///< If positive, a score `s` becomes `c * tanh(s / c)`.
   std::optional<Tensor> alibi_slopes;  ///< Any float type, (heads) or (batch, heads).
   /// Any float type, (heads): one more logit in each denominator, with no value row.
   std::optional<Tensor> sinks;
+
+  /// A row's bits then depend on its own query and keys alone: not on its batch mates, nor on how
+  /// its prompt was cut into calls. Keys are not split, so small batches decode more slowly.
+  bool batch_invariant = false;
+  /// A hint that saves a launch: no packed sequence has more query rows. 0: unknown. A wrong hint
+  /// costs only time.
+  std::int64_t max_seqlen_q = 0;
+  /// What `make_plan` wrote for these lengths and pages.
+  std::optional<Tensor> plan;
 };
 
 }  // namespace onepass

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -42,6 +43,11 @@ struct LayerKind {
   int value_dim = 128;
   bool softcap = false;
   bool alibi = false;
+  std::optional<DType> cache_dtype;  ///< If k and v are narrow.
+  bool float8_queries = false;
+  bool latent = false;  ///< It passes `qv`.
+  bool paged = false;
+  bool batch_invariant = false;
 };
 
 struct WarmedKernel {

@@ -21,6 +21,9 @@ class Backend {
   [[nodiscard]] virtual std::size_t workspace_bytes(const Call& call) const = 0;
   virtual void forward(const Call& call, const Execution& execution) const = 0;
 
+  /// Fills `plan` for a paged batch, in order with the stream's work.
+  virtual void make_plan(const PlanCall& call, const Execution& execution) const = 0;
+
   /// Device memory for the conformance suite, aligned to 256 bytes.
   [[nodiscard]] virtual std::shared_ptr<std::byte> allocate(int device,
                                                             std::size_t bytes) const = 0;

@@ -66,6 +66,12 @@ class CudaBackend final : public Backend {
     cuda::forward(gpu, call, execution);
   }
 
+  void make_plan(const PlanCall& call, const Execution& execution) const override {
+    Gpu& gpu = Gpu::at(call.device.index);
+    const Gpu::Scope scope(gpu);
+    cuda::make_plan(gpu, call, execution);
+  }
+
   [[nodiscard]] std::shared_ptr<std::byte> allocate(int device, std::size_t bytes) const override {
     const Gpu::Scope scope(Gpu::at(device));
     CUdeviceptr memory = 0;

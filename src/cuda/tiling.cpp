@@ -74,8 +74,10 @@ class Workload {
     const Batch& batch = call.batch;
     const Visibility& mask = call.visibility;
     const int queries = greater(typical_tokens(batch, batch.queries), 1);
+    const int keys = lesser(typical_tokens(batch, batch.keys), kMaxTokens / mask.world_size);
     const Sequence typical{.queries = {.length = queries},
-                           .keys = {.length = typical_tokens(batch, batch.keys)}};
+                           .keys = {.length = keys},
+                           .offset = keys * mask.world_size - queries};
     keys_ = mask.keys_of(typical, queries / 2).size();
     skewed_ = 2 * mask.keys_of(typical, 0).size() < mask.keys_of(typical, queries - 1).size();
     slabs_in_column_ = ceil_div(queries, kSlabRows / heads_);

@@ -7,6 +7,9 @@
 
 namespace onepass {
 
+/// The most tokens in one batch entry. It keeps every sum of positions inside an `int`.
+constexpr int kMaxTokens = 1 << 29;
+
 /// One sequence's queries, or its keys.
 struct Span {
   int batch = 0;      ///< The tensor's batch entry.
@@ -20,6 +23,9 @@ struct Sequences {
   int tokens = 0;    ///< Rows of one batch entry.
   IndexView starts;  ///< `cu_seqlens`, for packed tensors.
   IndexView used;    ///< `seqused`.
+  int entries = 0;   ///< Batch entries of the tensors, or rows of the page table.
+  IndexView batch_indices;
+  IndexView left_padding;
 
   /// Lengths on a GPU cannot be validated, so they are clamped: a span never leaves its tensor.
   constexpr Span operator[](int sequence) const {
@@ -30,7 +36,19 @@ struct Sequences {
       span = {.first_row = begin, .length = rows, .capacity = rows};
     }
     if (used) span.length = used.clamped_at(sequence, span.capacity);
+    if (batch_indices) span.batch = batch_indices.clamped_at(sequence, entries - 1);
+    if (left_padding) {
+      const int padding = left_padding.clamped_at(sequence, span.length);
+      span.first_row += padding;
+      span.length -= padding;
+      span.capacity -= padding;
+    }
     return span;
+  }
+
+  /// Whether finding a span reads memory.
+  [[nodiscard]] constexpr bool has_lengths() const {
+    return starts || used || batch_indices || left_padding;
   }
 
   [[nodiscard]] constexpr int start(int sequence) const {
@@ -38,10 +56,42 @@ struct Sequences {
   }
 };
 
+/// A row of K or V, by the tensor's first two axes.
+struct Slot {
+  int entry = 0;
+  int token = 0;
+};
+
+/// An optional page table. Spans then address the rows that it maps.
+struct Pages {
+  IndexView table;  ///< Along the pages of one sequence.
+  Offset row_stride = 0;
+  Divisor size = 1;
+  int count = 0;  ///< Pages in the cache. If there are none, every span is empty.
+
+  constexpr explicit operator bool() const { return static_cast<bool>(table); }
+
+  [[nodiscard]] constexpr IndexView row(int batch) const {
+    return {
+        .data = static_cast<const char*>(table.data) + batch * row_stride * bytes_of(table.dtype),
+        .stride = table.stride,
+        .dtype = table.dtype};
+  }
+
+  /// `token` counts from the start of the batch entry, so it includes `Span::first_row`.
+  [[nodiscard]] constexpr Slot locate(int batch, int token) const {
+    if (!table) return {.entry = batch, .token = token};
+    return {.entry = row(batch).clamped_at(size.quotient(token), count - 1),
+            .token = size.remainder(token)};
+  }
+};
+
 struct Sequence {
   int index = 0;
   Span queries;
   Span keys;
+  /// The position of the first query under bottom-right alignment: all keys less all queries.
+  int offset = 0;
 };
 
 struct Batch {
@@ -50,6 +100,8 @@ struct Batch {
   Divisor group = 1;  ///< Query heads for each KV head.
   Sequences queries;
   Sequences keys;
+  Pages pages;
+  IndexView total_keys;  ///< Over all ranks, if the keys are interleaved.
 
   [[nodiscard]] constexpr int kv_heads() const { return group.quotient(heads); }
 
@@ -66,7 +118,11 @@ struct Batch {
 
   constexpr Sequence operator[](int segment) const {
     if (segment >= size) return {.queries = query_span(segment)};
-    return {.index = segment, .queries = queries[segment], .keys = keys[segment]};
+    Sequence sequence{.index = segment, .queries = queries[segment], .keys = keys[segment]};
+    const int total =
+        total_keys ? total_keys.clamped_at(segment, kMaxTokens) : sequence.keys.length;
+    sequence.offset = total - sequence.queries.length;
+    return sequence;
   }
 };
 

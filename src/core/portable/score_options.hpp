@@ -12,4 +12,15 @@ struct ScoreOptions {
   PerHeadView sinks;
 };
 
+/// What takes narrow tensors to their real values. Each part is optional.
+struct Scales {
+  /// For each sequence and KV head.
+  PerHeadView q_descale;
+  PerHeadView k_descale;
+  PerHeadView v_descale;
+  /// float32, for each row of K and V.
+  HeadsView k_scale;
+  HeadsView v_scale;
+};
+
 }  // namespace onepass

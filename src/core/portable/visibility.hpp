@@ -7,9 +7,6 @@
 
 namespace onepass {
 
-/// The most tokens in one batch entry. It keeps every sum of positions inside an `int`.
-constexpr int kMaxTokens = 1 << 29;
-
 /// Causal, sliding-window and chunked masks as one rule. Each query sees one run of keys, and both
 /// ends of that run move only forward from one query to the next.
 struct Visibility {
@@ -19,10 +16,13 @@ struct Visibility {
   int right = kUnbounded;  ///< Keys seen after it.
   Divisor chunk = 0;
   bool top_left = false;
+  /// Key `j` is at position `j * world_size + rank`.
+  Divisor world_size = 1;
+  int rank = 0;
 
   /// The key that `query` is level with. It is negative for queries that precede every key.
   [[nodiscard]] constexpr int position(const Sequence& sequence, int query) const {
-    return top_left ? query : query + sequence.keys.length - sequence.queries.length;
+    return top_left ? query : query + sequence.offset;
   }
 
   /// The keys that `query`, which must be in use, sees.
@@ -33,8 +33,13 @@ struct Visibility {
       const int start = level < 0 ? -chunk : level - chunk.remainder(level);
       keys = {.begin = greater(keys.begin, start), .end = lesser(keys.end, start + chunk)};
     }
-    return {.begin = clamped(keys.begin, 0, sequence.keys.length),
-            .end = clamped(keys.end, 0, sequence.keys.length)};
+    return {.begin = keys_before(sequence, keys.begin), .end = keys_before(sequence, keys.end)};
+  }
+
+  /// How many of the keys held here have a position before `position`.
+  [[nodiscard]] constexpr int keys_before(const Sequence& sequence, int position) const {
+    const int count = greater(position - rank, 0);
+    return lesser(world_size == 1 ? count : world_size.pieces(count), sequence.keys.length);
   }
 
   /// What a run of queries sees. Padding rows in the run are left out.
