@@ -79,15 +79,16 @@ void fail_in_driver(CUresult result, const char* what) {
   fail(ErrorCode::kInternal, "CUDA failed while ", what, ": ", describe(driver(), result));
 }
 
-CUgraph graph_capturing(CUstream stream) {
+Capture capture_of(CUstream stream) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  CUgraph graph = nullptr;
-  check(driver().cuStreamGetCaptureInfo(stream, &status, nullptr, &graph, nullptr, nullptr),
+  Capture capture;
+  check(driver().cuStreamGetCaptureInfo(stream, &status, &capture.id, &capture.graph, nullptr,
+                                        nullptr),
         "asking whether the stream is being captured");
   if (status == CU_STREAM_CAPTURE_STATUS_INVALIDATED) {
     fail_in_driver(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "capturing a launch");
   }
-  return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? graph : nullptr;
+  return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? capture : Capture{};
 }
 
 }  // namespace onepass::cuda

@@ -83,7 +83,11 @@ class OutsideCapture {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
-/// The graph that `stream` is being captured into, or null.
-CUgraph graph_capturing(CUstream stream);
+struct Capture {
+  CUgraph graph = nullptr;  ///< Null if the stream is not being captured.
+  cuuint64_t id = 0;        ///< Unique in the process, while several captures may fill one graph.
+};
+
+Capture capture_of(CUstream stream);
 
 }  // namespace onepass::cuda

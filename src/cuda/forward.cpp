@@ -51,7 +51,7 @@ void forward(Gpu& gpu, const Call& call, const Execution& execution) {
       .planner = planner,
       .scores = score_params(call.scores, config),
       .most_items = items,
-      .ticket_counter = items > launch.blocks ? gpu.ticket_counter(stream) : nullptr};
+      .ticket_counter = items > launch.blocks ? gpu.counters(stream) : nullptr};
 
   tensors.copy_inputs(gpu, stream);
   gpu.launch(kernel, launch, &params);

@@ -118,7 +118,7 @@ void Gpu::launch(CUfunction function, const Launch& launch, const void* params) 
   CUlaunchAttribute early_start{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
   early_start.value.programmaticStreamSerializationAllowed = 1;
   const bool may_start_early =
-      graphs_allow_early_start_ || graph_capturing(launch.stream) == nullptr;
+      graphs_allow_early_start_ || capture_of(launch.stream).graph == nullptr;
 
   const CUlaunchConfig config{
       .gridDimX = static_cast<unsigned>(launch.blocks),

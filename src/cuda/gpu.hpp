@@ -4,10 +4,10 @@
 
 #include <cstdint>
 
+#include "cuda/counters.hpp"
 #include "cuda/driver.hpp"
 #include "cuda/kernel_source.hpp"
 #include "cuda/memo.hpp"
-#include "cuda/ticket_counters.hpp"
 #include "onepass/system.hpp"
 
 namespace onepass::cuda {
@@ -27,7 +27,7 @@ struct Launch {
   CUstream stream = nullptr;
 };
 
-/// `kernel`, `ticket_counter` and `launch` need a `Scope`.
+/// `kernel`, `counters` and `launch` need a `Scope`.
 class Gpu {
  public:
   /// Makes a GPU's primary context current, and restores the caller's at the end.
@@ -56,8 +56,9 @@ class Gpu {
     return kernels_.get(key, [&] { return load(make_source()); });
   }
 
-  /// A device word for the next launch on `stream`. It is zero, and the kernel must leave it so.
-  unsigned* ticket_counter(CUstream stream) { return counters_.for_launch_on(stream); }
+  /// `kCounterWords` device words for the next launch on `stream`. They are zero, and the kernel
+  /// must leave them so.
+  unsigned* counters(CUstream stream) { return counters_.for_launch_on(stream); }
 
   /// `params` points to the kernel's one parameter. The kernel may start before the one ahead of it
   /// in the stream has ended, so it must execute `griddepcontrol.wait` before it touches memory.
@@ -73,7 +74,7 @@ class Gpu {
   int max_shared_bytes_ = 0;
   bool graphs_allow_early_start_ = false;
   Memo<std::uint64_t, CUfunction> kernels_;
-  TicketCounters counters_;
+  Counters counters_;
 };
 
 }  // namespace onepass::cuda

@@ -1,6 +1,7 @@
 // The runtime's logic, against the mock driver and the real NVRTC.
 #include "cuda/gpu.hpp"
 
+#include <algorithm>
 #include <fstream>
 #include <future>
 #include <latch>
@@ -138,40 +139,61 @@ TEST_F(MockGpu, CountersFollowAStreamsIdentityAndNotItsHandle) {
   Gpu& gpu = unused_gpu();
   const Gpu::Scope scope(gpu);
   CUstream_st stream{.id = 1};
-  const unsigned* const first = gpu.ticket_counter(&stream);
-  EXPECT_EQ(gpu.ticket_counter(&stream), first);
+  const unsigned* const first = gpu.counters(&stream);
+  EXPECT_EQ(gpu.counters(&stream), first);
   stream.id = 2;
-  EXPECT_NE(gpu.ticket_counter(&stream), first);
+  EXPECT_NE(gpu.counters(&stream), first);
 }
 
-TEST_F(MockGpu, TheFirstCallsWorkInsideACaptureAndShareNoCounter) {
-  constexpr std::size_t kLaunches = 3000;  // More than one allocation's counters.
+TEST_F(MockGpu, TheFirstCallsWorkInsideACaptureAndItsStreamsShareNoCounter) {
   CUgraph_st graph;
-  CUstream_st captured{.id = 1, .capturing = &graph};
+  // More than one allocation serves.
+  std::vector<CUstream_st> captured(100, {.capturing = &graph});
   CUstream_st eager{.id = 2};
   mock::settings().global_capture = true;
 
   Gpu& gpu = unused_gpu();
   const Gpu::Scope scope(gpu);
   EXPECT_NE(gpu.kernel(0, small_kernel), nullptr);
-  std::set<const unsigned*> counters{gpu.ticket_counter(&eager)};
-  for (std::size_t launch = 0; launch < kLaunches; ++launch) {
-    counters.insert(gpu.ticket_counter(&captured));
+  std::set<unsigned*> blocks{gpu.counters(&eager)};
+  for (CUstream_st& stream : captured) blocks.insert(gpu.counters(&stream));
+  EXPECT_EQ(blocks.size(), captured.size() + 1);
+  for (unsigned* const block : blocks) {
+    EXPECT_EQ(std::count(block, block + kCounterWords, 0U), kCounterWords);
+    std::fill_n(block, kCounterWords, 1U);
   }
-  EXPECT_EQ(counters.size(), kLaunches + 1);
-  EXPECT_THAT(counters, testing::Each(testing::Pointee(0U)));
   EXPECT_EQ(mock::capture_mode(), CU_STREAM_CAPTURE_MODE_GLOBAL);
   graph.destroy();
 }
 
-TEST_F(MockGpu, AGraphGivesItsCounterBack) {
+TEST_F(MockGpu, CapturedLaunchesShareCountersOnlyIfTheyAreOrdered) {
+  Gpu& gpu = unused_gpu();
+  CUgraph_st graph;
+  CUstream_st stream{.capturing = &graph, .capture_id = 1};
+  const auto counters = [&] {
+    const Gpu::Scope scope(gpu);
+    return gpu.counters(&stream);
+  };
+  const unsigned* const first = counters();
+  EXPECT_EQ(counters(), first);
+  // On another thread, the same handle may be that thread's default stream.
+  EXPECT_NE(std::async(std::launch::async, counters).get(), first);
+  stream.capture_id = 2;
+  EXPECT_NE(counters(), first);
+  stream.capturing = nullptr;
+  EXPECT_NE(counters(), first);
+  graph.destroy();
+}
+
+TEST_F(MockGpu, AGraphGivesItsCountersBack) {
   Gpu& gpu = unused_gpu();
   const Gpu::Scope scope(gpu);
   CUgraph_st graph;
   CUstream_st stream{.id = 1, .capturing = &graph};
-  const unsigned* const first = gpu.ticket_counter(&stream);
+  const unsigned* const first = gpu.counters(&stream);
   graph.destroy();
-  EXPECT_EQ(gpu.ticket_counter(&stream), first);
+  ++stream.capture_id;
+  EXPECT_EQ(gpu.counters(&stream), first);
   graph.destroy();
 }
 

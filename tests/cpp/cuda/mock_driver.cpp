@@ -170,7 +170,9 @@ Functions stream_functions() {
              return answer_outside_capture(id, stream->id);
            }),
       MOCK(cuStreamGetCaptureInfo, 11030,
-           [](CUstream stream, CUstreamCaptureStatus* status, auto, CUgraph* graph, auto, auto) {
+           [](CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph, auto,
+              auto) {
+             *id = stream->capture_id;
              *graph = stream->capturing;
              return answer(status, *graph != nullptr ? CU_STREAM_CAPTURE_STATUS_ACTIVE
                                                      : CU_STREAM_CAPTURE_STATUS_NONE);

@@ -11,6 +11,7 @@ struct CUstream_st {
   unsigned long long id = 0;
   unsigned flags = CU_STREAM_NON_BLOCKING;
   CUgraph capturing = nullptr;
+  cuuint64_t capture_id = 0;
 };
 
 struct CUuserObject_st {

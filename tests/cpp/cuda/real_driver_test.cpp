@@ -61,7 +61,7 @@ class RealGpu : public WithEmptyCache {
   unsigned* count_on(CUstream stream) const {
     Gpu& gpu = Gpu::at(0);
     const Gpu::Scope on_this_thread(gpu);
-    const CountParams params{.counter = gpu.ticket_counter(stream),
+    const CountParams params{.counter = gpu.counters(stream),
                              .total = reinterpret_cast<unsigned*>(total.get())};
     gpu.launch(gpu.kernel(~std::uint64_t{0}, count_kernel),
                {.blocks = kBlocks, .threads = 1, .shared_bytes = 200 * 1024, .stream = stream},
@@ -86,8 +86,8 @@ TEST_F(RealGpu, FirstCallsWorkInsideAndBesideAGlobalCapture) {
   call<PFN_cuStreamBeginCapture_v10010>("cuStreamBeginCapture_v2", captured,
                                         CU_STREAM_CAPTURE_MODE_GLOBAL);
   const unsigned* const first = count_on(captured);
-  std::async(std::launch::async, [&] { count_on(eager); }).get();
-  EXPECT_NE(count_on(captured), first);
+  EXPECT_NE(std::async(std::launch::async, [&] { return count_on(eager); }).get(), first);
+  EXPECT_EQ(count_on(captured), first);
   CUgraph graph = nullptr;
   call<PFN_cuStreamEndCapture_v10000>("cuStreamEndCapture", captured, &graph);
 

@@ -1,4 +1,4 @@
-#include "cuda/ticket_counters.hpp"
+#include "cuda/counters.hpp"
 
 #include <cstddef>
 #include <memory>
@@ -6,16 +6,17 @@
 namespace onepass::cuda {
 namespace {
 
-/// Each counter has a cache line to itself, so that streams do not slow each other's atomics.
-constexpr std::size_t kCounterBytes = 128;
-constexpr std::size_t kAllocationBytes = 1024 * kCounterBytes;
+constexpr std::size_t kBlockBytes = kCounterWords * sizeof(unsigned);
+constexpr std::size_t kAllocationBytes = 64 * kBlockBytes;
 
 }  // namespace
 
-unsigned* TicketCounters::for_launch_on(CUstream stream) {
+unsigned* Counters::for_launch_on(CUstream stream) {
   const OutsideCapture outside_capture;
   // A graph can be replayed on any stream, beside work on the stream that captured it.
-  if (CUgraph graph = graph_capturing(stream)) return lend_to(graph);
+  if (const Capture capture = capture_of(stream); capture.graph != nullptr) {
+    return lend_to(capture.graph, {capture.id, stream, std::this_thread::get_id()});
+  }
 
   // A handle does not identify a stream. Handles are reused while a destroyed stream's work still
   // runs, and every thread's own default stream has the same one.
@@ -24,46 +25,52 @@ unsigned* TicketCounters::for_launch_on(CUstream stream) {
   return by_stream_id_.get(stream_id, [this] { return take(); });
 }
 
-unsigned* TicketCounters::lend_to(CUgraph graph) {
+unsigned* Counters::lend_to(CUgraph graph, const Branch& branch) {
+  std::unique_lock lock(blocks_mutex_);
+  if (const auto found = lent_.find(branch); found != lent_.end()) return found->second;
+  lock.unlock();
+  unsigned* const block = take();
+  lock.lock();
+  lent_.emplace(branch, block);
+  lock.unlock();
+
   struct Loan {
-    TicketCounters* lender;
-    unsigned* counter;
+    Counters* lender;
+    Branch branch;
   };
   // The driver calls this once the graph, its executables and their launches are all gone.
-  const CUhostFn end_loan = [](void* pointer) {
+  const CUhostFn on_death = [](void* pointer) {
     const std::unique_ptr<Loan> loan(static_cast<Loan*>(pointer));
-    loan->lender->give_back(loan->counter);
+    loan->lender->end_loan(loan->branch);
   };
-
-  unsigned* const counter = take();
   CUuserObject object = nullptr;
-  check(driver().cuUserObjectCreate(&object, new Loan{.lender = this, .counter = counter}, end_loan,
+  check(driver().cuUserObjectCreate(&object, new Loan{.lender = this, .branch = branch}, on_death,
                                     1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
-        "creating a graph's counter");
+        "creating a graph's counters");
   check(driver().cuGraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE),
-        "giving a graph its counter");
-  return counter;
+        "giving a graph its counters");
+  return block;
 }
 
-unsigned* TicketCounters::take() {
+void Counters::end_loan(const Branch& branch) {
+  const std::scoped_lock lock(blocks_mutex_);
+  unused_.push_back(lent_.extract(branch).mapped());
+}
+
+unsigned* Counters::take() {
   const std::scoped_lock allocation_lock(allocation_mutex_);
-  std::unique_lock unused_lock(unused_mutex_);
+  std::unique_lock blocks_lock(blocks_mutex_);
   if (unused_.empty()) {
-    unused_lock.unlock();
+    blocks_lock.unlock();
     allocate_more();
-    unused_lock.lock();
+    blocks_lock.lock();
   }
-  unsigned* const counter = unused_.back();
+  unsigned* const block = unused_.back();
   unused_.pop_back();
-  return counter;
+  return block;
 }
 
-void TicketCounters::give_back(unsigned* counter) {
-  const std::scoped_lock lock(unused_mutex_);
-  unused_.push_back(counter);
-}
-
-void TicketCounters::allocate_more() {
+void Counters::allocate_more() {
   const Driver& api = driver();
   // The caller's stream may be in capture, and the legacy stream would spoil captures on others.
   if (zeroing_stream_ == nullptr) {
@@ -74,8 +81,9 @@ void TicketCounters::allocate_more() {
   check(api.cuMemsetD8Async(memory, 0, kAllocationBytes, zeroing_stream_), "zeroing counters");
   check(api.cuStreamSynchronize(zeroing_stream_), "waiting for counters to be zeroed");
 
-  for (std::size_t offset = 0; offset < kAllocationBytes; offset += kCounterBytes) {
-    give_back(reinterpret_cast<unsigned*>(memory + offset));
+  const std::scoped_lock lock(blocks_mutex_);
+  for (std::size_t offset = 0; offset < kAllocationBytes; offset += kBlockBytes) {
+    unused_.push_back(reinterpret_cast<unsigned*>(memory + offset));
   }
 }
 
