@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <initializer_list>
 #include <ostream>
@@ -36,11 +37,13 @@ inline std::ostream& operator<<(std::ostream& text, DType dtype) { return text <
 /// A well-formed tensor of a `Problem`, and the name that errors call it by.
 class Argument {
  public:
-  Argument(const char* name, const Tensor& tensor, Device device) : name_(name), tensor_(tensor) {
+  /// `device` is that of the argument named `leader`.
+  Argument(const char* name, const Tensor& tensor, Device device, const char* leader = "q")
+      : name_(name), tensor_(tensor) {
     require(0 <= rank() && rank() <= Tensor::kMaxRank, name, " has ", rank(),
             " axes, but a tensor has at most 4");
-    require(tensor.device == device, name, " is on ", tensor.device, " but q is on ", device,
-            ": all tensors must be on one device");
+    require(tensor.device == device, name, " is on ", tensor.device, " but ", leader, " is on ",
+            device, ": all tensors must be on one device");
     for (const std::int64_t size : shape().sizes) {
       require(size >= 0, name, " has a negative size in its shape ", shape());
       empty_ = empty_ || size == 0;
@@ -72,9 +75,17 @@ class Argument {
             name_, " must be float32, float16 or bfloat16, but is ", dtype());
   }
 
-  void require_index_vector() const {
+  void require_dtype(DType expected) const {
+    require(dtype() == expected, name_, " must be ", expected, ", but is ", dtype());
+  }
+
+  void require_indices() const {
     require(dtype() == DType::kInt32 || dtype() == DType::kInt64, name_,
             " must be int32 or int64, but is ", dtype());
+  }
+
+  void require_index_vector() const {
+    require_indices();
     require(rank() == 1, name_, " must have one axis, but has shape ", shape());
   }
 
@@ -101,6 +112,39 @@ class Argument {
   const char* name_;
   const Tensor& tensor_;
   bool empty_ = false;
+};
+
+// Counted from the end, the axes of dense, packed and paged tensors agree.
+namespace axis {
+constexpr int kEntries = -4;
+constexpr int kTokens = -3;
+constexpr int kHeads = -2;
+constexpr int kDims = -1;
+}  // namespace axis
+
+/// The device that a call runs on, which is that of its argument `leader`.
+inline Device device_of(const char* leader, const Tensor& tensor) {
+  const Device device = tensor.device;
+  require(device == Device{} || (device.kind == DeviceKind::kCuda && device.index >= 0), leader,
+          "'s device must be the CPU, with index 0, or a CUDA device");
+  return device;
+}
+
+/// Makes the arguments that a call reads, and keeps them apart from those that it writes.
+struct Inputs {
+  Device device;
+  const char* leader = "q";
+  std::array<const Argument*, 2> outputs{};  ///< Null where there is none.
+
+  [[nodiscard]] Argument operator()(const char* name, const Tensor& tensor) const {
+    const Argument input(name, tensor, device, leader);
+    for (const Argument* output : outputs) {
+      if (output != nullptr) output->require_apart_from(input);
+    }
+    return input;
+  }
+
+  [[nodiscard]] bool are_readable() const { return device.kind == DeviceKind::kCpu; }
 };
 
 }  // namespace onepass

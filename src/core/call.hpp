@@ -5,6 +5,7 @@
 #include "core/portable/score_options.hpp"
 #include "core/portable/views.hpp"
 #include "core/portable/visibility.hpp"
+#include "onepass/plan.hpp"
 #include "onepass/problem.hpp"
 
 namespace onepass {
@@ -56,5 +57,6 @@ struct PlanCall {
 /// Throws `Error`, naming the argument and the rule, unless the problem is well formed. Lengths are
 /// read and checked too if they are on the CPU.
 Call validate(const Problem& problem);
+PlanCall validate_plan(const PlanProblem& problem);
 
 }  // namespace onepass

@@ -1,4 +1,5 @@
-// Every rule of `Problem`. This runs on each call, so it allocates only to build an error.
+// The rules of `Problem` and `PlanProblem`. This runs on each call, so it allocates only to build
+// an error.
 #include <cmath>
 #include <cstdint>
 #include <optional>
@@ -6,15 +7,15 @@
 #include "core/argument.hpp"
 #include "core/call.hpp"
 #include "core/errors.hpp"
+#include "core/portable/prefix_plan.hpp"
+#include "core/validate_batch.hpp"
 
 namespace onepass {
 namespace {
 
-// Counted from the end, the axes of dense and packed tensors agree.
-constexpr int kEntries = -4;
-constexpr int kTokens = -3;
-constexpr int kHeads = -2;
-constexpr int kDims = -1;
+using axis::kDims, axis::kEntries, axis::kHeads, axis::kTokens;
+
+constexpr int kMaxRanks = 1 << 16;
 
 HeadsView heads_view(const Argument& tensor) {
   return {.data = tensor.data(),
@@ -24,16 +25,31 @@ HeadsView heads_view(const Argument& tensor) {
           .dim_stride = tensor.stride(kDims)};
 }
 
+/// In values, of which an element may hold two.
 int head_size(const Argument& tensor) {
-  const std::int64_t size = tensor.size(kDims);
-  require(1 <= size && size <= kMaxHeadDim, tensor.name(), "'s head size (", size,
-          ") must be from 1 to ", kMaxHeadDim);
-  return static_cast<int>(size);
+  const std::int64_t elements = tensor.size(kDims);
+  const int most = kMaxHeadDim / values_in(tensor.dtype());
+  require(1 <= elements && elements <= most, tensor.name(), "'s head size (", elements,
+          ") must be from 1 to ", most);
+  return static_cast<int>(elements) * values_in(tensor.dtype());
 }
 
-void require_same_dtype(const Argument& tensor, const Argument& q) {
-  require(tensor.dtype() == q.dtype(), tensor.name(), " is ", tensor.dtype(), " but q is ",
-          q.dtype(), ": q, k, v and out must have one dtype");
+void require_dtypes(const Argument& q, const Argument& k, const Argument& v, const Argument& out) {
+  const auto require_same = [](const Argument& tensor, const Argument& model, const char* rule) {
+    require(tensor.dtype() == model.dtype(), tensor.name(), " is ", tensor.dtype(), " but ",
+            model.name(), " is ", model.dtype(), ": ", rule);
+  };
+  constexpr const char* kRule = "q, k, v and out must have one dtype, unless the cache is narrow";
+  if (q.dtype() == DType::kFloat8) {
+    require_same(k, q, "float8 queries need a float8 cache");
+    out.require_float();
+  } else {
+    q.require_float();
+    if (!is_narrow(k.dtype())) require_same(k, q, kRule);
+    if (!is_narrow(k.dtype())) require_same(v, q, kRule);
+    require_same(out, q, "q and out must have one dtype, unless q is float8");
+  }
+  require_same(v, k, "k and v must have one dtype");
 }
 
 /// `tensor` has the rows of `model`, each of `dims` elements.
@@ -45,174 +61,116 @@ void require_rows_of(const Argument& tensor, const Argument& model, std::int64_t
   tensor.require_shape({model.size(kEntries), tokens, heads, dims}, meaning);
 }
 
-IndexView index_view(const Argument& indices) {
-  return {.data = indices.data(), .stride = indices.stride(-1), .dtype = indices.dtype()};
-}
-
-Visibility visibility_of(const Mask& mask) {
+Visibility visibility_of(const Mask& mask, const KeyInterleave& interleave) {
+  require(1 <= interleave.world_size && interleave.world_size <= kMaxRanks, "world_size (",
+          interleave.world_size, ") must be from 1 to ", kMaxRanks);
+  require(0 <= interleave.rank && interleave.rank < interleave.world_size, "rank (",
+          interleave.rank, ") must be from 0 to world_size - 1 (", interleave.world_size - 1, ")");
+  require(interleave.world_size == 1 || interleave.total_seqused_k.has_value(),
+          "total_seqused_k is needed, since world_size (", interleave.world_size, ") is above 1");
   require(mask.chunk >= 0, "chunk (", mask.chunk, ") must not be negative");
   require(mask.alignment == Alignment::kBottomRight || mask.alignment == Alignment::kTopLeft,
           "alignment must be bottom-right or top-left");
-  // No sequence is longer than kMaxTokens, so larger sizes all mean the same.
+  // No sequence is longer than kMaxTokens, even over all ranks, so larger sizes all mean the same.
   const auto bounded = [](std::int64_t size) {
     return size < 0 || size > kMaxTokens ? Visibility::kUnbounded : static_cast<int>(size);
   };
   return {.left = bounded(mask.window_left),
           .right = mask.causal ? 0 : bounded(mask.window_right),
           .chunk = bounded(mask.chunk),
-          .top_left = mask.alignment == Alignment::kTopLeft};
+          .top_left = mask.alignment == Alignment::kTopLeft,
+          .world_size = static_cast<int>(interleave.world_size),
+          .rank = static_cast<int>(interleave.rank)};
 }
 
-/// The arguments that cut the queries, or the keys, into sequences.
-struct Side {
-  const Argument& rows;
-  const char* starts_name;
-  const std::optional<Tensor>& starts;
-  const char* used_name;
-  const std::optional<Tensor>& used;
-};
+PerHeadView per_head_view(const Argument& numbers) {
+  numbers.require_float();
+  return {.data = numbers.data(),
+          .sequence_stride = numbers.stride(-2),
+          .head_stride = numbers.stride(-1),
+          .dtype = numbers.dtype()};
+}
 
-/// Reads every length, so they must be on the CPU.
-void require_lengths_in_range(const Side& side, const Sequences& sequences, int count) {
-  for (int i = 0; sequences.starts && i <= count; ++i) {
-    const Offset start = sequences.starts[i];
-    require(0 <= start && start <= sequences.tokens, side.starts_name, "[", i, "] (", start,
-            ") must be from 0 to ", side.rows.name(), "'s ", sequences.tokens, " tokens");
-    require(i == 0 || sequences.starts[i - 1] <= start, side.starts_name,
-            " must not decrease, but does at entry ", i, " (", start, ")");
-  }
-  for (int i = 0; sequences.used && i < count; ++i) {
-    const Offset used = sequences.used[i];
-    const int capacity = sequences[i].capacity;
-    require(0 <= used && used <= capacity, side.used_name, "[", i, "] (", used,
-            ") must be from 0 to the sequence's ", capacity, " tokens");
-  }
+int* plan_words_of(const Argument& plan, int sequences) {
+  plan.require_dtype(DType::kInt32);
+  plan.require_shape({PrefixPlan<int>::words(sequences)}, "(plan_words(batch))");
+  require(plan.size(-1) == 1 || plan.stride(-1) == 1, "plan must be dense, but has stride ",
+          plan.stride(-1));
+  return static_cast<int*>(plan.data());
+}
+
+/// A plan is made from the page table and the lengths alone. It assumes that sequence `i` reads row
+/// `i` from its start, and that a query sees every key before its sequence's first query.
+bool can_follow_plan(const Call& call) {
+  const Sequences& keys = call.batch.keys;
+  const Visibility& mask = call.visibility;
+  return !keys.batch_indices && !keys.left_padding && !call.batch.total_keys &&
+         mask.left == Visibility::kUnbounded && mask.chunk == 0 && !mask.top_left &&
+         !call.batch_invariant;
 }
 
 class Validator {
  public:
   explicit Validator(const Problem& problem)
       : problem_(problem),
-        device_(problem.q.device),
-        q_("q", problem.q, device_),
-        out_("out", problem.out, device_) {
-    if (problem.lse) lse_.emplace("lse", *problem.lse, device_);
-  }
+        device_(device_of("q", problem.q)),
+        out_("out", problem.out, device_),
+        lse_(problem.lse ? std::optional(Argument("lse", *problem.lse, device_)) : std::nullopt),
+        input_{.device = device_, .outputs = {&out_, lse_ ? &*lse_ : nullptr}},
+        q_(input_("q", problem.q)),
+        k_(input_("k", problem.k)),
+        v_(input_("v", problem.v)) {}
 
   [[nodiscard]] Call call() const {
-    const Argument k = input("k", problem_.k);
-    const Argument v = input("v", problem_.v);
-    require_unwritten(q_);
-    q_.require_float();
-    for (const Argument* tensor : {&k, &v, &out_}) require_same_dtype(*tensor, q_);
-
-    const Batch batch = batch_of(k);
+    require_dtypes(q_, k_, v_, out_);
+    const Visibility visibility = visibility_of(problem_.mask, problem_.interleave);
+    const Batch batch = validate_batch(problem_, input_, q_, k_, visibility);
     const int head_dim = head_size(q_);
-    require(k.size(kDims) == head_dim, "k's head size (", k.size(kDims), ") must equal q's (",
-            head_dim, ")");
-    require_rows_of(v, k, v.size(kDims), "k's but for the head size");
-    const int value_dim = head_size(v);
+    require(head_size(k_) == head_dim, "k's head size (", head_size(k_), ") must equal q's (",
+            head_dim, ")", k_.dtype() == DType::kInt4Pair ? ": each byte holds two values" : "");
+    require_rows_of(v_, k_, v_.size(kDims), "k's but for the head size");
+    const int value_dim = head_size(v_);
     require_rows_of(out_, q_, value_dim, "q's with v's head size");
     out_.require_no_broadcast();
+    require(problem_.max_seqlen_q >= 0, "max_seqlen_q (", problem_.max_seqlen_q,
+            ") must not be negative");
 
-    return {.device = device_,
-            .dtype = q_.dtype(),
-            .head_dim = head_dim,
-            .value_dim = value_dim,
-            .batch = batch,
-            .visibility = visibility_of(problem_.mask),
-            .scores = score_options(batch, head_dim),
-            .q = heads_view(q_),
-            .k = heads_view(k),
-            .v = heads_view(v),
-            .out = heads_view(out_),
-            .lse = lse_ ? lse_view(*lse_) : HeadsView{}};
+    Call call{.device = device_,
+              .dtype = out_.dtype(),
+              .query_dtype = q_.dtype(),
+              .cache_dtype = k_.dtype(),
+              .head_dim = head_dim,
+              .value_dim = value_dim,
+              .batch = batch,
+              .visibility = visibility,
+              .scores = score_options(batch, problem_.qv ? head_dim + value_dim : head_dim),
+              .scales = scales(batch),
+              .q = heads_view(q_),
+              .k = heads_view(k_),
+              .v = heads_view(v_),
+              .out = heads_view(out_),
+              .lse = lse_ ? lse_view(*lse_) : HeadsView{},
+              .qv = problem_.qv ? qv_view(input_("qv", *problem_.qv)) : HeadsView{},
+              .batch_invariant = problem_.batch_invariant,
+              .max_seqlen_q = static_cast<int>(lesser<Offset>(problem_.max_seqlen_q, kMaxTokens))};
+    if (problem_.plan) {
+      require(problem_.cache.page_table.has_value(), "plan needs a page_table");
+      const int* words = plan_words_of(input_("plan", *problem_.plan), batch.size);
+      if (can_follow_plan(call)) call.plan = words;
+    }
+    return call;
   }
 
  private:
-  void require_unwritten(const Argument& tensor) const {
-    out_.require_apart_from(tensor);
-    if (lse_) lse_->require_apart_from(tensor);
-  }
-
-  [[nodiscard]] Argument input(const char* name, const Tensor& tensor) const {
-    const Argument argument(name, tensor, device_);
-    require_unwritten(argument);
-    return argument;
-  }
-
-  [[nodiscard]] Batch batch_of(const Argument& k) const {
-    const Side queries{q_, "cu_seqlens_q", problem_.cu_seqlens_q, "seqused_q", problem_.seqused_q};
-    const Side keys{k, "cu_seqlens_k", problem_.cu_seqlens_k, "seqused_k", problem_.seqused_k};
-    const int size = count_sequences(queries);
-    const int key_sequences = count_sequences(keys);
-    require(key_sequences == size, keys.starts ? keys.starts_name : "k", " has a batch of ",
-            key_sequences, " but ", queries.starts ? queries.starts_name : "q", " has a batch of ",
-            size, ": they must be equal");
-
-    const std::int64_t heads = q_.size(kHeads);
-    const std::int64_t kv_heads = k.size(kHeads);
-    require(kv_heads <= kMaxQueryRows && (heads == 0 || (kv_heads > 0 && heads % kv_heads == 0)),
-            "q's heads (", heads, ") must be a multiple of k's heads (", kv_heads, ")");
-    const Batch batch{.size = size,
-                      .heads = static_cast<int>(heads),
-                      .group = heads == 0 ? 1 : static_cast<int>(heads / kv_heads),
-                      .queries = sequences_of(queries, size),
-                      .keys = sequences_of(keys, size)};
-
-    // An empty sequence counts as one token, since the planner numbers its heads too.
-    const auto tokens = greater<Offset>(q_.size(kEntries) * q_.size(kTokens), greater(size, 1));
-    Offset rows = 0;
-    require(!__builtin_mul_overflow(tokens, heads, &rows) && rows <= kMaxQueryRows, "q of shape ",
-            q_.shape(), " in ", size, " sequences is too large: tokens x heads and batch x heads",
-            " must each be at most ", kMaxQueryRows);
-    return batch;
-  }
-
-  [[nodiscard]] int count_sequences(const Side& side) const {
-    const Argument& rows = side.rows;
-    std::int64_t count = rows.size(kEntries);
-    if (side.starts) {
-      require(rows.rank() == 3, rows.name(), " must be (tokens, heads, dim) since ",
-              side.starts_name, " is given, but has shape ", rows.shape());
-      const Argument starts = input(side.starts_name, *side.starts);
-      starts.require_index_vector();
-      count = starts.size(-1) - 1;
-      require(count >= 0, side.starts_name, " must have batch + 1 entries, but has none");
-    } else {
-      require(rows.rank() == 4, rows.name(), " must be (batch, tokens, heads, dim), or (tokens, ",
-              "heads, dim) with ", side.starts_name, ", but has shape ", rows.shape());
-    }
-    require(count <= kMaxQueryRows, rows.name(), "'s batch (", count, ") must be at most ",
-            kMaxQueryRows);
-    return static_cast<int>(count);
-  }
-
-  [[nodiscard]] Sequences sequences_of(const Side& side, int count) const {
-    const std::int64_t tokens = side.rows.size(kTokens);
-    require(tokens <= kMaxTokens, side.rows.name(), "'s tokens (", tokens, ") must be at most ",
-            kMaxTokens);
-    Sequences sequences{.tokens = static_cast<int>(tokens)};
-    if (side.starts) sequences.starts = index_view({side.starts_name, *side.starts, device_});
-    if (side.used) {
-      const Argument used = input(side.used_name, *side.used);
-      used.require_index_vector();
-      used.require_shape({count}, "(batch)");
-      sequences.used = index_view(used);
-    }
-    if (device_.kind == DeviceKind::kCpu) require_lengths_in_range(side, sequences, count);
-    return sequences;
-  }
-
-  [[nodiscard]] ScoreOptions score_options(const Batch& batch, int head_dim) const {
+  [[nodiscard]] ScoreOptions score_options(const Batch& batch, int product_dims) const {
     ScoreOptions options{
-        .scale = problem_.scale.value_or(static_cast<float>(1 / std::sqrt(head_dim))),
+        .scale = problem_.scale.value_or(static_cast<float>(1 / std::sqrt(product_dims))),
         .softcap = problem_.softcap};
     require(std::isfinite(options.scale), "scale (", options.scale, ") must be finite");
     require(std::isfinite(options.softcap) && options.softcap >= 0, "softcap (", options.softcap,
             ") must be finite and not negative");
     if (problem_.alibi_slopes) {
-      const Argument slopes = input("alibi_slopes", *problem_.alibi_slopes);
+      const Argument slopes = input_("alibi_slopes", *problem_.alibi_slopes);
       if (slopes.rank() == 2) {
         slopes.require_shape({batch.size, batch.heads}, "(batch, heads)");
       } else {
@@ -221,23 +179,63 @@ class Validator {
       options.alibi_slopes = per_head_view(slopes);
     }
     if (problem_.sinks) {
-      const Argument sinks = input("sinks", *problem_.sinks);
+      const Argument sinks = input_("sinks", *problem_.sinks);
       sinks.require_shape({batch.heads}, "(heads)");
       options.sinks = per_head_view(sinks);
     }
     return options;
   }
 
-  static PerHeadView per_head_view(const Argument& numbers) {
-    numbers.require_float();
-    return {.data = numbers.data(),
-            .sequence_stride = numbers.stride(-2),
-            .head_stride = numbers.stride(-1),
-            .dtype = numbers.dtype()};
+  [[nodiscard]] Scales scales(const Batch& batch) const {
+    const Quantization& given = problem_.quantization;
+    return {.q_descale = descale_view("q_descale", given.q_descale, q_, batch),
+            .k_descale = descale_view("k_descale", given.k_descale, k_, batch),
+            .v_descale = descale_view("v_descale", given.v_descale, v_, batch),
+            .k_scale = scale_view("k_scale", given.k_scale, k_),
+            .v_scale = scale_view("v_scale", given.v_scale, v_)};
+  }
+
+  [[nodiscard]] PerHeadView descale_view(const char* name, const std::optional<Tensor>& tensor,
+                                         const Argument& rows, const Batch& batch) const {
+    if (!tensor) return {};
+    require(rows.dtype() == DType::kFloat8, name, " is only for float8 tensors, but ", rows.name(),
+            " is ", rows.dtype());
+    const Argument descale = input_(name, *tensor);
+    descale.require_dtype(DType::kFloat32);
+    descale.require_shape({batch.size, k_.size(kHeads)}, "(batch, kv_heads)");
+    return per_head_view(descale);
+  }
+
+  [[nodiscard]] HeadsView scale_view(const char* name, const std::optional<Tensor>& tensor,
+                                     const Argument& rows) const {
+    const bool is_integer = rows.dtype() == DType::kInt8 || rows.dtype() == DType::kInt4Pair;
+    require(tensor.has_value() == is_integer, name,
+            is_integer ? " is needed, since " : " is only for int8 and int4 caches, but ",
+            rows.name(), " is ", rows.dtype());
+    if (!tensor) return {};
+    const Argument scale = input_(name, *tensor);
+    scale.require_dtype(DType::kFloat32);
+    constexpr const char* kMeaning = "k's without its last axis";
+    if (rows.rank() == 3) {
+      scale.require_shape({rows.size(kTokens), rows.size(kHeads)}, kMeaning);
+    } else {
+      scale.require_shape({rows.size(kEntries), rows.size(kTokens), rows.size(kHeads)}, kMeaning);
+    }
+    return {.data = scale.data(),
+            .batch_stride = scale.stride(-3),
+            .token_stride = scale.stride(-2),
+            .head_stride = scale.stride(-1)};
+  }
+
+  [[nodiscard]] HeadsView qv_view(const Argument& qv) const {
+    require(qv.dtype() == out_.dtype(), "qv is ", qv.dtype(), " but out is ", out_.dtype(),
+            ": they must have one dtype");
+    require_rows_of(qv, q_, out_.size(kDims), "q's with v's head size");
+    return heads_view(qv);
   }
 
   [[nodiscard]] HeadsView lse_view(const Argument& lse) const {
-    require(lse.dtype() == DType::kFloat32, "lse must be float32, but is ", lse.dtype());
+    lse.require_dtype(DType::kFloat32);
     if (q_.rank() == 3) {
       lse.require_shape({q_.size(kHeads), q_.size(kTokens)}, "(heads, tokens)");
     } else {
@@ -254,19 +252,24 @@ class Validator {
 
   const Problem& problem_;
   Device device_;
-  Argument q_;
   Argument out_;
   std::optional<Argument> lse_;
+  Inputs input_;
+  Argument q_;
+  Argument k_;
+  Argument v_;
 };
 
 }  // namespace
 
-Call validate(const Problem& problem) {
-  const Device device = problem.q.device;
-  const bool is_known =
-      device == Device{} || (device.kind == DeviceKind::kCuda && device.index >= 0);
-  require(is_known, "q's device must be the CPU, with index 0, or a CUDA device");
-  return Validator(problem).call();
+Call validate(const Problem& problem) { return Validator(problem).call(); }
+
+PlanCall validate_plan(const PlanProblem& problem) {
+  const Device device = device_of("page_table", problem.page_table);
+  const Argument plan("plan", problem.plan, device, "page_table");
+  const Batch batch =
+      validate_batch(problem, {.device = device, .leader = "page_table", .outputs = {&plan}});
+  return {.device = device, .batch = batch, .plan = plan_words_of(plan, batch.size)};
 }
 
 }  // namespace onepass

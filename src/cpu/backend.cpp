@@ -10,6 +10,7 @@
 #include <string>
 
 #include "core/portable/planner.hpp"
+#include "core/portable/prefix_search.hpp"
 #include "cpu/kernel.hpp"
 
 namespace onepass::cpu {
@@ -88,6 +89,14 @@ class CpuBackend final : public Backend {
     // The team keeps its size even if there are fewer items: resizing it restarts threads.
 #pragma omp parallel num_threads(allowed) if (count_items(planner) > 1)
     take_items(*kernel_, call, planner, next_item, scratch[omp_get_thread_num()]);
+  }
+
+  void make_plan(const PlanCall& call, const Execution& /*execution*/) const override {
+    PrefixPlan(call.plan, call.batch.size).set_has_groups(false);  // The batch may be empty.
+    const PrefixSearch search(call.batch, call.plan);
+    OneThread team;
+    for (int sequence = 0; sequence < call.batch.size; ++sequence) search.choose(sequence, team);
+    for (int sequence = 0; sequence < call.batch.size; ++sequence) search.join(sequence, team);
   }
 
   [[nodiscard]] std::shared_ptr<std::byte> allocate(int /*device*/,

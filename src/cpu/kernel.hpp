@@ -13,7 +13,7 @@ constexpr int kMaxSlabs = 4;   ///< Slabs that share each widened block of K and
 
 /// Room for one thread's tile. Its contents mean nothing between work items.
 struct alignas(64) Scratch {
-  std::byte bytes[5 << 18];
+  std::byte bytes[5 << 19];
 };
 
 /// Writes every row of one work item.

@@ -93,6 +93,9 @@ class Faulty final : public Backend {
   [[nodiscard]] BackendInfo info() const override { return cpu::backend().info(); }
   [[nodiscard]] std::size_t workspace_bytes(const Call& /*call*/) const override { return 0; }
   void forward(const Call& call, const Execution& /*execution*/) const override { forward_(call); }
+  void make_plan(const PlanCall& call, const Execution& execution) const override {
+    cpu::backend().make_plan(call, execution);
+  }
   [[nodiscard]] std::shared_ptr<std::byte> allocate(int device, std::size_t bytes) const override {
     return cpu::backend().allocate(device, bytes);
   }

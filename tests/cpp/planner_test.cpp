@@ -127,8 +127,10 @@ TEST(Visibility, ReachBoundsWhatARunOfQueriesSees) {
 }
 
 TEST(Visibility, HoldsAtTheLongestLengths) {
-  const Sequence many_keys{.queries = {.length = 1}, .keys = {.length = kMaxTokens}};
-  const Sequence many_queries{.queries = {.length = kMaxTokens}, .keys = {.length = 1}};
+  const Sequence many_keys{
+      .queries = {.length = 1}, .keys = {.length = kMaxTokens}, .offset = kMaxTokens - 1};
+  const Sequence many_queries{
+      .queries = {.length = kMaxTokens}, .keys = {.length = 1}, .offset = 1 - kMaxTokens};
   for (const bool top_left : {false, true}) {
     const Visibility all{.top_left = top_left};
     EXPECT_EQ(all.keys_of(many_keys, 0).size(), kMaxTokens);

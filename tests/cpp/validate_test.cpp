@@ -80,7 +80,7 @@ TEST(Validation, RefusesSizesBeyondTheLimits) {
   expect_refused(
       dense_case(),
       {
-          {"q's head size (257) must be from 1 to 256", [](Problem& p) { p.q.shape[3] = 257; }},
+          {"q's head size (513) must be from 1 to 512", [](Problem& p) { p.q.shape[3] = 513; }},
           {"v's head size (0)", [](Problem& p) { p.v.shape[3] = 0; }},
           {"k's tokens (536870913)", [](Problem& p) { p.k.shape[1] = kMaxTokens + 1; }},
           {"q's batch (4294967298)", [](Problem& p) { p.q.shape[0] += 1LL << 32; }},

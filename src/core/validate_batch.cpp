@@ -1,0 +1,244 @@
+#include "core/validate_batch.hpp"
+
+#include <cstdint>
+#include <optional>
+
+#include "core/call.hpp"
+#include "core/errors.hpp"
+
+namespace onepass {
+namespace {
+
+using axis::kEntries, axis::kHeads, axis::kTokens;
+
+/// What errors call the arguments that describe the queries, or the keys.
+struct Names {
+  const char* rows;
+  const char* starts;
+  const char* used;
+};
+
+constexpr Names kQueries{"q", "cu_seqlens_q", "seqused_q"};
+constexpr Names kKeys{"k", "cu_seqlens_k", "seqused_k"};
+
+IndexView index_view(const Argument& indices) {
+  return {.data = indices.data(), .stride = indices.stride(-1), .dtype = indices.dtype()};
+}
+
+int at_most(std::int64_t limit, std::int64_t size, const char* tensor, const char* axis) {
+  require(size <= limit, tensor, "'s ", axis, " (", size, ") must be at most ", limit);
+  return static_cast<int>(size);
+}
+
+/// An optional vector with one entry for each of `count` sequences.
+IndexView per_sequence(const Inputs& input, const char* name, const std::optional<Tensor>& tensor,
+                       int count) {
+  if (!tensor) return {};
+  const Argument vector = input(name, *tensor);
+  vector.require_index_vector();
+  vector.require_shape({count}, "(batch)");
+  return index_view(vector);
+}
+
+/// Rows, and how many sequences their shape, or `cu_seqlens`, cuts them into.
+struct Cut {
+  Sequences sequences;
+  int count = 0;
+};
+
+Cut packed_cut(const Argument& starts, int tokens) {
+  starts.require_index_vector();
+  require(starts.size(-1) > 0, starts.name(), " must have batch + 1 entries, but has none");
+  return {.sequences = {.tokens = tokens, .starts = index_view(starts), .entries = 1},
+          .count = at_most(kMaxQueryRows, starts.size(-1) - 1, starts.name(), "batch")};
+}
+
+Cut cut_of(const Inputs& input, const Names& names, const Argument& rows,
+           const std::optional<Tensor>& starts) {
+  if (starts) {
+    require(rows.rank() == 3, names.rows, " must be (tokens, heads, dim) since ", names.starts,
+            " is given, but has shape ", rows.shape());
+  } else {
+    require(rows.rank() == 4, names.rows, " must be (batch, tokens, heads, dim), or (tokens, ",
+            "heads, dim) with ", names.starts, ", but has shape ", rows.shape());
+  }
+  const int tokens = at_most(kMaxTokens, rows.size(kTokens), names.rows, "tokens");
+  if (starts) return packed_cut(input(names.starts, *starts), tokens);
+  const int entries = at_most(kMaxQueryRows, rows.size(kEntries), names.rows, "batch");
+  return {.sequences = {.tokens = tokens, .entries = entries}, .count = entries};
+}
+
+Pages pages_of(const Argument& table, std::int64_t page_size, int count) {
+  table.require_indices();
+  require(table.rank() == 2, "page_table must be (batch, pages of a sequence), but has shape ",
+          table.shape());
+  require(1 <= page_size && page_size <= kMaxTokens, "the page size (", page_size,
+          ") must be from 1 to ", kMaxTokens);
+  return {.table = index_view(table),
+          .row_stride = table.stride(-2),
+          .size = static_cast<int>(page_size),
+          .count = count};
+}
+
+/// Each row of a page table is a batch entry.
+Cut paged_cut(const Argument& table, const Pages& pages) {
+  const int entries = at_most(kMaxQueryRows, table.size(-2), "page_table", "batch");
+  const Offset mapped = lesser<Offset>(table.size(-1), kMaxTokens) * pages.size;
+  const int tokens = pages.count == 0 ? 0 : static_cast<int>(lesser<Offset>(mapped, kMaxTokens));
+  return {.sequences = {.tokens = tokens, .entries = entries}, .count = entries};
+}
+
+void require_same_batch(const char* name, int count, const char* model, int size) {
+  require(count == size, name, " has a batch of ", count, " but ", model, " has a batch of ", size,
+          ": they must be equal");
+}
+
+/// Fills in the keys and the pages of a batch whose queries are known.
+void add_keys(Batch& batch, const Problem& problem, const Inputs& input, const Argument& k) {
+  const CacheLayout& cache = problem.cache;
+  const char* batch_name = problem.cu_seqlens_k ? kKeys.starts : kKeys.rows;
+  if (problem.cu_seqlens_k) {
+    require(!cache.page_table, "page_table cannot go with cu_seqlens_k: pass seqused_k instead");
+    require(!cache.batch_indices, "batch_indices cannot go with cu_seqlens_k");
+    require(!cache.left_padding, "left_padding cannot go with cu_seqlens_k");
+  }
+  Cut cut;
+  if (cache.page_table) {
+    require(problem.seqused_k.has_value(), "page_table needs seqused_k, the sequences' lengths");
+    require(k.rank() == 4, "k must be (pages, page size, heads, dim) since page_table is given, ",
+            "but has shape ", k.shape());
+    const Argument table = input("page_table", *cache.page_table);
+    batch.pages =
+        pages_of(table, k.size(kTokens), at_most(kMaxQueryRows, k.size(kEntries), "k", "pages"));
+    cut = paged_cut(table, batch.pages);
+    batch_name = table.name();
+  } else {
+    cut = cut_of(input, kKeys, k, problem.cu_seqlens_k);
+  }
+  if (!cache.batch_indices) {
+    require_same_batch(batch_name, cut.count,
+                       problem.cu_seqlens_q ? kQueries.starts : kQueries.rows, batch.size);
+  }
+
+  Sequences& keys = batch.keys = cut.sequences;
+  if (keys.entries == 0) keys.tokens = 0;
+  keys.used = per_sequence(input, kKeys.used, problem.seqused_k, batch.size);
+  keys.batch_indices = per_sequence(input, "batch_indices", cache.batch_indices, batch.size);
+  keys.left_padding = per_sequence(input, "left_padding", cache.left_padding, batch.size);
+  batch.total_keys =
+      per_sequence(input, "total_seqused_k", problem.interleave.total_seqused_k, batch.size);
+}
+
+void add_heads(Batch& batch, const Argument& q, const Argument& k) {
+  const std::int64_t heads = q.size(kHeads);
+  const std::int64_t kv_heads = k.size(kHeads);
+  require(kv_heads <= kMaxQueryRows && (heads == 0 || (kv_heads > 0 && heads % kv_heads == 0)),
+          "q's heads (", heads, ") must be a multiple of k's heads (", kv_heads, ")");
+  // An empty sequence counts as one token, since the planner numbers its heads too.
+  const auto tokens = greater<Offset>(q.size(kEntries) * q.size(kTokens), greater(batch.size, 1));
+  Offset rows = 0;
+  require(!__builtin_mul_overflow(tokens, heads, &rows) && rows <= kMaxQueryRows, "q of shape ",
+          q.shape(), " in ", batch.size, " sequences is too large: tokens x heads and batch x ",
+          "heads must each be at most ", kMaxQueryRows);
+  batch.heads = static_cast<int>(heads);
+  batch.group = heads == 0 ? 1 : static_cast<int>(heads / kv_heads);
+}
+
+// The three checks below read index tensors, which must be on the CPU.
+
+void require_lengths_in_range(const Names& names, const Sequences& sequences, int count) {
+  for (int i = 0; sequences.starts && i <= count; ++i) {
+    const Offset start = sequences.starts[i];
+    require(0 <= start && start <= sequences.tokens, names.starts, "[", i, "] (", start,
+            ") must be from 0 to ", names.rows, "'s ", sequences.tokens, " tokens");
+    require(i == 0 || sequences.starts[i - 1] <= start, names.starts,
+            " must not decrease, but does at entry ", i, " (", start, ")");
+  }
+  for (int i = 0; sequences.batch_indices && i < count; ++i) {
+    const Offset entry = sequences.batch_indices[i];
+    require(0 <= entry && entry < sequences.entries, "batch_indices[", i, "] (", entry,
+            ") must be one of the cache's ", sequences.entries, " batch entries");
+  }
+  const auto require_rows = [count](const char* name, const IndexView& rows, const auto& limit) {
+    for (int i = 0; rows && i < count; ++i) {
+      require(0 <= rows[i] && rows[i] <= limit(i), name, "[", i, "] (", rows[i],
+              ") must be from 0 to the sequence's ", limit(i), " tokens");
+    }
+  };
+  Sequences unpadded = sequences;
+  unpadded.left_padding = {};
+  require_rows(names.used, sequences.used, [&](int i) { return unpadded[i].capacity; });
+  require_rows("left_padding", sequences.left_padding, [&](int i) { return unpadded[i].length; });
+}
+
+/// It keeps every key's position below `kMaxTokens`, which an unbounded window relies on.
+void require_totals_cover_keys(const Batch& batch, const Visibility& visibility) {
+  for (int i = 0; batch.total_keys && i < batch.size; ++i) {
+    const Offset held = batch.keys[i].length;
+    const Offset least = held == 0 ? 0 : (held - 1) * visibility.world_size + visibility.rank + 1;
+    const Offset total = batch.total_keys[i];
+    require(least <= total && total <= kMaxTokens, "total_seqused_k[", i, "] (", total,
+            ") must be from ", least, " to ", kMaxTokens, ", since rank ", visibility.rank, " of ",
+            visibility.world_size, " holds ", held, " of the keys");
+  }
+}
+
+void require_visible_pages_exist(const Batch& batch, const Visibility& visibility) {
+  const Pages& pages = batch.pages;
+  for (int i = 0; pages && i < batch.size; ++i) {
+    const Sequence sequence = batch[i];
+    const Range keys = visibility.reach(sequence, {.end = sequence.queries.length}).any;
+    if (keys.empty()) continue;
+    const Span& span = sequence.keys;
+    const IndexView row = pages.row(span.batch);
+    const int end = pages.size.pieces(span.first_row + keys.end);
+    for (int column = pages.size.quotient(span.first_row + keys.begin); column < end; ++column) {
+      const Offset page = row[column];
+      require(0 <= page && page < pages.count, "page_table[", span.batch, ", ", column, "] (", page,
+              ") must be one of k's ", pages.count, " pages");
+    }
+  }
+}
+
+}  // namespace
+
+Batch validate_batch(const Problem& problem, const Inputs& input, const Argument& q,
+                     const Argument& k, const Visibility& visibility) {
+  const Cut queries = cut_of(input, kQueries, q, problem.cu_seqlens_q);
+  Batch batch{.size = queries.count, .queries = queries.sequences};
+  add_keys(batch, problem, input, k);
+  batch.queries.used = per_sequence(input, kQueries.used, problem.seqused_q, batch.size);
+  add_heads(batch, q, k);
+  if (input.are_readable()) {
+    require_lengths_in_range(kQueries, batch.queries, batch.size);
+    require_lengths_in_range(kKeys, batch.keys, batch.size);
+    require_totals_cover_keys(batch, visibility);
+    require_visible_pages_exist(batch, visibility);
+  }
+  return batch;
+}
+
+Batch validate_batch(const PlanProblem& problem, const Inputs& input) {
+  const Argument table = input("page_table", problem.page_table);
+  // The search compares page numbers and follows none, so the size of the cache does not matter.
+  const Pages pages = pages_of(table, problem.page_size, kMaxQueryRows);
+  const Cut keys = paged_cut(table, pages);
+  Batch batch{.size = keys.count, .keys = keys.sequences, .pages = pages};
+  batch.keys.used = per_sequence(input, kKeys.used, problem.seqused_k, batch.size);
+  if (problem.cu_seqlens_q) {
+    const Cut queries = packed_cut(input(kQueries.starts, *problem.cu_seqlens_q), kMaxTokens);
+    require_same_batch(table.name(), batch.size, kQueries.starts, queries.count);
+    batch.queries = queries.sequences;
+  } else {
+    require(0 <= problem.seqlen_q && problem.seqlen_q <= kMaxTokens, "seqlen_q (", problem.seqlen_q,
+            ") must be from 0 to ", kMaxTokens);
+    batch.queries = {.tokens = static_cast<int>(problem.seqlen_q), .entries = batch.size};
+  }
+  if (input.are_readable()) {
+    require_lengths_in_range(kQueries, batch.queries, batch.size);
+    require_lengths_in_range(kKeys, batch.keys, batch.size);
+  }
+  return batch;
+}
+
+}  // namespace onepass
