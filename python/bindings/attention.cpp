@@ -7,6 +7,7 @@
 #include <span>
 
 #include "onepass/attention.hpp"
+#include "onepass/plan.hpp"
 
 namespace onepass::python {
 namespace {
@@ -60,6 +61,16 @@ Mask mask_of(nb::handle causal, nb::handle align, nb::handle window, nb::handle 
   return mask;
 }
 
+template <std::size_t kCount>
+std::array<nb::handle, kCount> unpack(const nb::tuple& tuple) {
+  if (tuple.size() != kCount) throw nb::type_error("a tuple of arguments has the wrong length");
+  std::array<nb::handle, kCount> items;
+  for (std::size_t index = 0; index < kCount; ++index) {
+    items[index] = PyTuple_GetItem(tuple.ptr(), static_cast<Py_ssize_t>(index));
+  }
+  return items;
+}
+
 bool is_contiguous(const Tensor& tensor) {
   std::int64_t elements = 1;
   for (int axis = tensor.rank - 1; axis >= 0; --axis) {
@@ -73,7 +84,12 @@ bool is_contiguous(const Tensor& tensor) {
 nb::object new_out(const Arrays& arrays, nb::handle q, const Problem& problem) {
   Tensor::Extents shape = problem.q.shape;
   const int rank = problem.q.rank;
-  if (rank > 0 && problem.v.rank > 0) shape[rank - 1] = problem.v.shape[problem.v.rank - 1];
+  if (rank > 0 && problem.v.rank > 0) {
+    shape[rank - 1] = problem.v.shape[problem.v.rank - 1] * values_in(problem.v.dtype);
+  }
+  if (problem.q.dtype == DType::kFloat8) {
+    return arrays.empty(q, std::span(shape).first(rank), "bfloat16");
+  }
   // Frameworks parse no shape for `empty_like`, which halves its cost.
   if (shape == problem.q.shape && is_contiguous(problem.q)) return arrays.empty_like(q);
   return arrays.empty(q, std::span(shape).first(rank));
@@ -87,52 +103,59 @@ nb::object new_lse(const Arrays& arrays, nb::handle q, const Problem& problem) {
   return arrays.empty(q, std::array{shape[1], shape[0]}, "float32");
 }
 
-void run_without_gil(const Problem& problem, const Execution& execution) {
+void run(Arrays& arrays, nb::handle q, const Problem& problem) {
+  const Device device = problem.q.device;
+  const Execution execution{.stream = arrays.current_stream(device),
+                            .workspace = arrays.workspace(q, device, workspace_bytes(problem))};
   const nb::gil_scoped_release released;
   onepass::attention(problem, execution);
-}
-
-/// Few calls need a workspace, and asking would validate every problem twice. So we try without
-/// one, which is safe because a refused call writes nothing.
-void run(Arrays& arrays, nb::handle q, const Problem& problem) {
-  Execution execution{.stream = arrays.current_stream(problem.q.device)};
-  std::size_t bytes = 0;
-  try {
-    run_without_gil(problem, execution);
-    return;
-  } catch (const Error& error) {
-    if (error.code() == ErrorCode::kInvalidArgument) bytes = workspace_bytes(problem);
-    if (bytes == 0) throw;
-  }
-  const auto floats = static_cast<std::int64_t>((bytes + sizeof(float) - 1) / sizeof(float));
-  const nb::object workspace = arrays.empty(q, std::array{floats}, "float32");
-  execution.workspace = {static_cast<std::byte*>(arrays.view("workspace", workspace).data), bytes};
-  run_without_gil(problem, execution);
 }
 
 }  // namespace
 
 nb::object attention(const Framework& framework, nb::handle q, nb::handle k, nb::handle v,
-                     nb::handle causal, nb::handle align, nb::handle window, nb::handle chunk,
-                     nb::handle scale, nb::handle softcap, nb::handle alibi_slopes,
-                     nb::handle sinks, nb::handle cu_seqlens_q, nb::handle cu_seqlens_k,
-                     nb::handle seqused_q, nb::handle seqused_k, nb::handle out,
+                     nb::handle qv, nb::handle alibi_slopes, nb::handle sinks,
+                     const nb::tuple& metadata, const nb::tuple& settings, nb::handle out,
                      nb::handle return_lse) {
+  const auto [cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, page_table, batch_indices,
+              left_padding, q_descale, k_descale, v_descale, k_scale, v_scale, total_seqused_k,
+              prefix_plan] = unpack<14>(metadata);
+  const auto [causal, align, window, chunk, scale, softcap, cp_world_size, cp_rank, batch_invariant,
+              max_seqlen_q] = unpack<10>(settings);
   Arrays arrays(framework);
-  Problem problem{.q = arrays.view("q", q),
-                  .k = arrays.view("k", k),
-                  .v = arrays.view("v", v),
-                  .out = {},
-                  .lse = {},
-                  .cu_seqlens_q = arrays.view_unless_none("cu_seqlens_q", cu_seqlens_q),
-                  .cu_seqlens_k = arrays.view_unless_none("cu_seqlens_k", cu_seqlens_k),
-                  .seqused_q = arrays.view_unless_none("seqused_q", seqused_q),
-                  .seqused_k = arrays.view_unless_none("seqused_k", seqused_k),
-                  .mask = mask_of(causal, align, window, chunk),
-                  .scale = number("scale", scale),
-                  .softcap = number("softcap", softcap).value_or(0),
-                  .alibi_slopes = arrays.view_unless_none("alibi_slopes", alibi_slopes),
-                  .sinks = arrays.view_unless_none("sinks", sinks)};
+  Problem problem{
+      .q = arrays.view("q", q),
+      .k = arrays.view("k", k),
+      .v = arrays.view("v", v),
+      .out = {},
+      .lse = {},
+      .cu_seqlens_q = arrays.view_unless_none("cu_seqlens_q", cu_seqlens_q),
+      .cu_seqlens_k = arrays.view_unless_none("cu_seqlens_k", cu_seqlens_k),
+      .seqused_q = arrays.view_unless_none("seqused_q", seqused_q),
+      .seqused_k = arrays.view_unless_none("seqused_k", seqused_k),
+      .cache = {.page_table = arrays.view_unless_none("page_table", page_table),
+                .batch_indices = arrays.view_unless_none("batch_indices", batch_indices),
+                .left_padding = arrays.view_unless_none("left_padding", left_padding)},
+      .quantization = {.q_descale = arrays.view_unless_none("q_descale", q_descale),
+                       .k_descale = arrays.view_unless_none("k_descale", k_descale),
+                       .v_descale = arrays.view_unless_none("v_descale", v_descale),
+                       .k_scale = arrays.view_unless_none("k_scale", k_scale),
+                       .v_scale = arrays.view_unless_none("v_scale", v_scale)},
+      .interleave = {.world_size = integer_or(1, "cp_world_size", cp_world_size),
+                     .rank = integer_or(0, "cp_rank", cp_rank),
+                     .total_seqused_k =
+                         arrays.view_unless_none("total_seqused_k", total_seqused_k)},
+      .qv = arrays.view_unless_none("qv", qv),
+      .mask = mask_of(causal, align, window, chunk),
+      .scale = number("scale", scale),
+      .softcap = number("softcap", softcap).value_or(0),
+      .alibi_slopes = arrays.view_unless_none("alibi_slopes", alibi_slopes),
+      .sinks = arrays.view_unless_none("sinks", sinks),
+      .batch_invariant = flag("batch_invariant", batch_invariant),
+      // Reading a tensor would wait for the GPU, which costs more than the hint saves.
+      .max_seqlen_q =
+          arrays.is_array(max_seqlen_q) ? 0 : integer_or(0, "max_seqlen_q", max_seqlen_q),
+      .plan = arrays.view_unless_none("plan", prefix_plan)};
 
   nb::object result = out.is_none() ? new_out(arrays, q, problem) : nb::borrow(out);
   problem.out = arrays.view("out", result);
@@ -142,6 +165,27 @@ nb::object attention(const Framework& framework, nb::handle q, nb::handle k, nb:
     result = nb::make_tuple(result, lse);
   }
   run(arrays, q, problem);
+  return result;
+}
+
+nb::object plan(const Framework& framework, nb::handle page_table, nb::handle seqused_k,
+                nb::handle page_size, nb::handle cu_seqlens_q, nb::handle seqlen_q,
+                nb::handle out) {
+  Arrays arrays(framework);
+  PlanProblem problem{.plan = {},
+                      .page_table = arrays.view("page_table", page_table),
+                      .page_size = integer_or(0, "page_size", page_size),
+                      .seqused_k = arrays.view("seqused_k", seqused_k),
+                      .cu_seqlens_q = arrays.view_unless_none("cu_seqlens_q", cu_seqlens_q),
+                      .seqlen_q = integer_or(1, "seqlen_q", seqlen_q)};
+  const std::array words{plan_words(problem.seqused_k.shape[0])};
+  nb::object result = out.is_none() ? arrays.empty(page_table, words, "int32") : nb::borrow(out);
+  problem.plan = arrays.view("out", result);
+  const Execution execution{.stream = arrays.current_stream(problem.page_table.device)};
+  {
+    const nb::gil_scoped_release released;
+    make_plan(problem, execution);
+  }
   return result;
 }
 

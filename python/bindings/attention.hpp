@@ -1,4 +1,4 @@
-// The arguments of `onepass.attention`, as a `Problem`.
+// The arguments of `onepass.attention` and `onepass.plan`, as problems.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -7,12 +7,15 @@
 
 namespace onepass::python {
 
-/// Takes plain handles, so that an argument of the wrong type gets an error that names it.
+// These take plain handles, so that an argument of the wrong type gets an error that names it.
+
+/// `_native.pyi` lists what the two tuples hold.
 nb::object attention(const Framework& framework, nb::handle q, nb::handle k, nb::handle v,
-                     nb::handle causal, nb::handle align, nb::handle window, nb::handle chunk,
-                     nb::handle scale, nb::handle softcap, nb::handle alibi_slopes,
-                     nb::handle sinks, nb::handle cu_seqlens_q, nb::handle cu_seqlens_k,
-                     nb::handle seqused_q, nb::handle seqused_k, nb::handle out,
+                     nb::handle qv, nb::handle alibi_slopes, nb::handle sinks,
+                     const nb::tuple& metadata, const nb::tuple& settings, nb::handle out,
                      nb::handle return_lse);
+
+nb::object plan(const Framework& framework, nb::handle page_table, nb::handle seqused_k,
+                nb::handle page_size, nb::handle cu_seqlens_q, nb::handle seqlen_q, nb::handle out);
 
 }  // namespace onepass::python

@@ -1,7 +1,9 @@
 #include "framework.hpp"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <utility>
@@ -15,14 +17,20 @@ constexpr nb::dlpack::dtype dlpack_dtype(nb::dlpack::dtype_code code, std::uint8
   return {.code = static_cast<std::uint8_t>(code), .bits = bits, .lanes = 1};
 }
 
-constexpr nb::dlpack::dtype kBFloat16 = dlpack_dtype(nb::dlpack::dtype_code::Bfloat, 16);
-constexpr std::array<std::pair<nb::dlpack::dtype, DType>, 5> kDTypes{{
-    {kBFloat16, DType::kBFloat16},
+constexpr std::array<std::pair<nb::dlpack::dtype, DType>, 8> kDTypes{{
+    {dlpack_dtype(nb::dlpack::dtype_code::Bfloat, 16), DType::kBFloat16},
     {dlpack_dtype(nb::dlpack::dtype_code::Float, 16), DType::kFloat16},
     {dlpack_dtype(nb::dlpack::dtype_code::Float, 32), DType::kFloat32},
     {dlpack_dtype(nb::dlpack::dtype_code::Int, 32), DType::kInt32},
     {dlpack_dtype(nb::dlpack::dtype_code::Int, 64), DType::kInt64},
+    {dlpack_dtype(nb::dlpack::dtype_code::Float8_E4M3FN, 8), DType::kFloat8},
+    {dlpack_dtype(nb::dlpack::dtype_code::Int, 8), DType::kInt8},
+    {dlpack_dtype(nb::dlpack::dtype_code::UInt, 8), DType::kInt4Pair},
 }};
+
+nb::dlpack::dtype dlpack_dtype(DType dtype) {
+  return std::ranges::find(kDTypes, dtype, &decltype(kDTypes)::value_type::second)->first;
+}
 
 template <typename... Values>
 [[noreturn]] void raise(PyObject* kind, const char* format, const Values&... values) {
@@ -35,7 +43,8 @@ DType dtype_of(const char* name, nb::handle array, const Description& descriptio
     if (description.dtype == theirs) return ours;
   }
   raise(PyExc_TypeError,
-        "{} has type {}: values must be bfloat16, float16 or float32, and lengths int32 or int64",
+        "{} has type {}: values must be bfloat16, float16 or float32, caches may also be "
+        "float8_e4m3fn, int8 or uint8, and lengths must be int32 or int64",
         name, array.attr("dtype"));
 }
 
@@ -83,10 +92,14 @@ void wrong_type(const char* name, const std::string& expected, nb::handle value)
   raise(PyExc_TypeError, "{} must be {}, not {}", name, expected.c_str(), nb::inst_name(value));
 }
 
-Tensor Arrays::view(const char* name, nb::handle array) {
+bool Arrays::is_array(nb::handle value) const {
   auto* array_type = reinterpret_cast<PyTypeObject*>(framework_.array_type.ptr());
-  if (PyObject_TypeCheck(array.ptr(), array_type) == 0) {
-    wrong_type(name, "a " + framework_.array_name + ", as q is", array);
+  return PyObject_TypeCheck(value.ptr(), array_type) != 0;
+}
+
+Tensor Arrays::view(const char* name, nb::handle array) {
+  if (!is_array(array)) {
+    wrong_type(name, "a " + framework_.array_name + ", as the first array is", array);
   }
   if (framework_.exchange != nullptr) {
     Description description;
@@ -99,22 +112,17 @@ Tensor Arrays::view(const char* name, nb::handle array) {
 }
 
 Tensor Arrays::view_exported(const char* name, nb::handle array) {
-  const auto [exported, holds_bfloat16] =
-      nb::cast<std::pair<nb::ndarray<nb::ro>, bool>>(framework_.export_array(name, array));
+  using Export = std::pair<nb::ndarray<nb::ro>, std::optional<DType>>;
+  const auto [exported, true_dtype] = nb::cast<Export>(framework_.export_array(name, array));
   exported_.push_back(exported);
   return tensor_of(
       name, array,
       {.data = const_cast<void*>(exported.data()),
        .device = {.device_type = exported.device_type(), .device_id = exported.device_id()},
        .ndim = static_cast<std::int32_t>(exported.ndim()),
-       .dtype = holds_bfloat16 ? kBFloat16 : exported.dtype(),
+       .dtype = true_dtype ? dlpack_dtype(*true_dtype) : exported.dtype(),
        .shape = const_cast<std::int64_t*>(exported.shape_ptr()),
        .strides = const_cast<std::int64_t*>(exported.stride_ptr())});
-}
-
-std::optional<Tensor> Arrays::view_unless_none(const char* name, nb::handle array) {
-  if (array.is_none()) return std::nullopt;
-  return view(name, array);
 }
 
 nb::object Arrays::empty(nb::handle like, std::span<const std::int64_t> shape,
@@ -123,6 +131,28 @@ nb::object Arrays::empty(nb::handle like, std::span<const std::int64_t> shape,
   for (const std::int64_t extent : shape) extents.append(extent);
   return dtype == nullptr ? framework_.empty(like, extents)
                           : framework_.empty(like, extents, dtype);
+}
+
+std::span<std::byte> Arrays::workspace(nb::handle like, Device device, std::size_t bytes) {
+  if (bytes == 0) return {};
+  auto extent = static_cast<std::int64_t>(bytes);
+  if (framework_.exchange != nullptr && device.kind == DeviceKind::kCuda) {
+    Description prototype{
+        .device = {.device_type = nb::device::cuda::value, .device_id = device.index},
+        .ndim = 1,
+        .dtype = dlpack_dtype(DType::kInt8),
+        .shape = &extent};
+    // If this fails, so does `empty` below, with the framework's own exception.
+    const auto ignore = [](void* /*context*/, const char* /*kind*/, const char* /*message*/) {};
+    OwnedArray* array = nullptr;
+    if (framework_.exchange->allocate(&prototype, &array, nullptr, ignore) == 0) {
+      owned_workspace_.reset(array);
+      const Description& made = array->description;
+      return {static_cast<std::byte*>(made.data) + made.byte_offset, bytes};
+    }
+  }
+  workspace_array_ = empty(like, std::array{extent}, "int8");
+  return {static_cast<std::byte*>(view("workspace", workspace_array_).data), bytes};
 }
 
 void* Arrays::current_stream(Device device) const {

@@ -4,7 +4,9 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -16,13 +18,24 @@ namespace onepass::python {
 
 namespace nb = nanobind;
 
+/// DLPack's `DLManagedTensorVersioned`.
+struct OwnedArray {
+  std::uint32_t major_version;
+  std::uint32_t minor_version;
+  void* owner;
+  void (*release)(OwnedArray* self);  ///< May be null.
+  std::uint64_t flags;
+  nb::dlpack::dltensor description;
+};
+
 /// The table behind an array type's `__dlpack_c_exchange_api__`, as DLPack 1.3 lays it out. It
 /// describes an array several times faster than a capsule does.
 struct DLPackExchange {
   std::uint32_t major_version;
   std::uint32_t minor_version;
   const void* previous_table;
-  const void* allocate;
+  int (*allocate)(nb::dlpack::dltensor* prototype, OwnedArray** array, void* context,
+                  void (*report)(void* context, const char* kind, const char* message));
   const void* export_owned;
   const void* import_owned;
   int (*describe)(void* array, nb::dlpack::dltensor* description);  ///< May be null.
@@ -53,7 +66,12 @@ class Arrays {
 
   /// `name` is the argument's, for errors.
   Tensor view(const char* name, nb::handle array);
-  std::optional<Tensor> view_unless_none(const char* name, nb::handle array);
+  std::optional<Tensor> view_unless_none(const char* name, nb::handle array) {
+    if (array.is_none()) return std::nullopt;
+    return view(name, array);
+  }
+
+  [[nodiscard]] bool is_array(nb::handle value) const;
 
   /// A new contiguous array on the device of `like`, and of its type if `dtype` is null.
   [[nodiscard]] nb::object empty(nb::handle like, std::span<const std::int64_t> shape,
@@ -61,14 +79,26 @@ class Arrays {
 
   [[nodiscard]] nb::object empty_like(nb::handle like) const { return framework_.empty_like(like); }
 
+  /// Scratch memory on `device`, which holds `like`. It goes back to the framework's allocator with
+  /// this object, and only later work of the same stream can get it from there.
+  std::span<std::byte> workspace(nb::handle like, Device device, std::size_t bytes);
+
   /// The stream on which the framework is now queueing this device's work.
   [[nodiscard]] void* current_stream(Device device) const;
 
  private:
+  struct Release {
+    void operator()(OwnedArray* array) const {
+      if (array->release != nullptr) array->release(array);
+    }
+  };
+
   Tensor view_exported(const char* name, nb::handle array);
 
   const Framework& framework_;
   std::vector<nb::ndarray<nb::ro>> exported_;
+  std::unique_ptr<OwnedArray, Release> owned_workspace_;
+  nb::object workspace_array_;
 };
 
 }  // namespace onepass::python

@@ -1,6 +1,7 @@
 // The extension module `onepass._native`. Its types are in `_native.pyi`.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -8,6 +9,7 @@
 #include <exception>
 #include <functional>
 #include <new>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -16,6 +18,7 @@
 #include "framework.hpp"
 #include "onepass/check.hpp"
 #include "onepass/error.hpp"
+#include "onepass/plan.hpp"
 #include "onepass/system.hpp"
 
 namespace onepass::python {
@@ -54,15 +57,17 @@ void bind_attention(nb::module_& module) {
           "current_stream"_a, "use_exchange"_a = true);
 
   module.def("attention", &attention, "framework"_a, "q"_a.none(), "k"_a.none(), "v"_a.none(),
-             "causal"_a.none(), "align"_a.none(), "window"_a.none(), "chunk"_a.none(),
-             "scale"_a.none(), "softcap"_a.none(), "alibi_slopes"_a.none(), "sinks"_a.none(),
-             "cu_seqlens_q"_a.none(), "cu_seqlens_k"_a.none(), "seqused_q"_a.none(),
-             "seqused_k"_a.none(), "out"_a.none(), "return_lse"_a.none());
+             "qv"_a.none(), "alibi_slopes"_a.none(), "sinks"_a.none(), "metadata"_a, "settings"_a,
+             "out"_a.none(), "return_lse"_a.none());
+  module.def("plan", &plan, "framework"_a, "page_table"_a.none(), "seqused_k"_a.none(),
+             "page_size"_a.none(), "cu_seqlens_q"_a.none(), "seqlen_q"_a.none(), "out"_a.none());
+  module.def("plan_words", &plan_words, "batch"_a);
 }
 
 void bind_backends(nb::module_& module) {
   nb::enum_<DType> dtypes(module, "DType");
-  for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
+  for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat8,
+                            DType::kInt8, DType::kInt4Pair}) {
     dtypes.value(name_of(dtype), dtype);
   }
   nb::class_<DeviceInfo>(module, "DeviceInfo")
@@ -100,13 +105,20 @@ void bind_check(nb::module_& module) {
 
 void bind_warm(nb::module_& module) {
   nb::class_<LayerKind>(module, "LayerKind")
-      .def(nb::init<DType, int, int, bool, bool>(), "dtype"_a, "head_dim"_a, "value_dim"_a,
-           "softcap"_a = false, "alibi"_a = false)
+      .def(nb::init<DType, int, int, bool, bool, std::optional<DType>, bool, bool, bool, bool>(),
+           "dtype"_a, "head_dim"_a, "value_dim"_a, "softcap"_a = false, "alibi"_a = false,
+           nb::kw_only(), "cache_dtype"_a = nb::none(), "float8_queries"_a = false,
+           "latent"_a = false, "paged"_a = false, "batch_invariant"_a = false)
       .def_ro("dtype", &LayerKind::dtype)
       .def_ro("head_dim", &LayerKind::head_dim)
       .def_ro("value_dim", &LayerKind::value_dim)
       .def_ro("softcap", &LayerKind::softcap)
-      .def_ro("alibi", &LayerKind::alibi);
+      .def_ro("alibi", &LayerKind::alibi)
+      .def_ro("cache_dtype", &LayerKind::cache_dtype)
+      .def_ro("float8_queries", &LayerKind::float8_queries)
+      .def_ro("latent", &LayerKind::latent)
+      .def_ro("paged", &LayerKind::paged)
+      .def_ro("batch_invariant", &LayerKind::batch_invariant);
   nb::class_<WarmedKernel>(module, "WarmedKernel")
       .def_ro("name", &WarmedKernel::name)
       .def_ro("was_cached", &WarmedKernel::was_cached)

@@ -4,10 +4,20 @@ import os
 import sys
 
 from onepass import _native
-from onepass._attention import attention
+from onepass._attention import attention, plan
 from onepass._native import DType, LayerKind, Verdict, backends, check, check_cases, warm
 
-__all__ = ["DType", "LayerKind", "Verdict", "attention", "backends", "check", "check_cases", "warm"]
+__all__ = [
+    "DType",
+    "LayerKind",
+    "Verdict",
+    "attention",
+    "backends",
+    "check",
+    "check_cases",
+    "plan",
+    "warm",
+]
 __version__ = _native.version()
 
 # NVIDIA's wheels put NVRTC where the system's loader does not look.

@@ -1,6 +1,7 @@
-"""The native call: its signature, and the choice of a framework's adapter."""
+"""The native calls: their signatures, and the choice of a framework's adapter."""
 
 import sys
+from types import ModuleType
 from typing import Any, Literal, TypeVar
 
 from onepass import _adapters
@@ -8,6 +9,15 @@ from onepass import _adapters
 Array = TypeVar("Array")
 Alignment = Literal["bottom_right", "top_left"]
 Window = tuple[int | None, int | None]
+
+
+def adapter_of(name: str, array: object) -> ModuleType:
+    """The adapter for a call whose first array is this argument."""
+    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+        return _adapters.for_torch
+    if (numpy := sys.modules.get("numpy")) and isinstance(array, numpy.ndarray):
+        return _adapters.for_numpy
+    raise TypeError(f"{name} must be a numpy.ndarray or a torch.Tensor, not {type(array).__name__}")
 
 
 def attention(
@@ -27,6 +37,21 @@ def attention(
     cu_seqlens_k: Array | None = None,
     seqused_q: Array | None = None,
     seqused_k: Array | None = None,
+    page_table: Array | None = None,
+    batch_indices: Array | None = None,
+    left_padding: Array | None = None,
+    q_descale: Array | None = None,
+    k_descale: Array | None = None,
+    v_descale: Array | None = None,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    cp_world_size: int = 1,
+    cp_rank: int = 0,
+    total_seqused_k: Array | None = None,
+    qv: Array | None = None,
+    batch_invariant: bool = False,
+    max_seqlen_q: int | None = None,
+    plan: Array | None = None,
     out: Array | None = None,
     return_lse: bool = False,
 ) -> Any:
@@ -37,13 +62,14 @@ def attention(
 
     Args:
         q: (batch, tokens, heads, dim), or (tokens, heads, dim) with `cu_seqlens_q`.
-        k: Laid out likewise. Its heads divide q's.
+        k: Laid out likewise. Its heads divide q's. A cache may be float8_e4m3fn, int8, or uint8,
+            in which a byte holds two int4 values. q may be float8_e4m3fn if k is.
         v: Shaped like k, but for its head size.
         causal: Hide keys after `p`.
         align: With "bottom_right" the queries are the last tokens; with "top_left", the first.
         window: (left, right): keep `p - left <= j <= p + right`. None or negative is unbounded.
         chunk: Keep keys with `j // chunk == p // chunk`.
-        scale: Multiplies the scores. The default is `dim ** -0.5`.
+        scale: Multiplies the scores. The default is `dim ** -0.5`, counting qv's dim too.
         softcap: Turns a score `s` into `softcap * tanh(s / softcap)`.
         alibi_slopes: (heads) or (batch, heads). Adds `-slope * abs(p - j)` to the scores.
         sinks: (heads). One more logit in each softmax, with no value.
@@ -51,7 +77,23 @@ def attention(
         cu_seqlens_k: The same for k and v.
         seqused_q: (batch). How many of each sequence's first queries are used.
         seqused_k: The same for k and v.
-        out: Where to write the result. By default it is a new contiguous array.
+        page_table: (batch, pages of a sequence). k and v are then (pages, page size, heads, dim).
+        batch_indices: (batch). The batch entry of k and v, or row of `page_table`, to read.
+        left_padding: (batch). Rows to skip before the first key. `seqused_k` counts them.
+        q_descale: float32 (batch, kv_heads). Multiplies a float8 q.
+        k_descale: The same for k.
+        v_descale: The same for v.
+        k_scale: float32, shaped like k without its last axis. Multiplies an int8 or int4 k.
+        v_scale: The same for v.
+        cp_world_size: Key `j` here is key `j * cp_world_size + cp_rank` of its sequence.
+        cp_rank: Which of those ranks this is.
+        total_seqused_k: (batch). Each sequence's keys over all ranks.
+        qv: Shaped like the result. Adds `qv @ v.T` to `q @ k.T`, for multi-head latent attention.
+        batch_invariant: Make a row's bits depend on its own query and keys alone.
+        max_seqlen_q: A hint that no packed sequence has more queries. A wrong one costs only time.
+        plan: What `onepass.plan` gave for these lengths and pages.
+        out: Where to write the result. By default it is a new contiguous array of q's type, or of
+            bfloat16 if q is float8.
         return_lse: Also return the natural log of each row's softmax denominator, in float32:
             (batch, heads, tokens), or (heads, tokens) for packed queries.
 
@@ -63,13 +105,45 @@ def attention(
         NotImplementedError: The device cannot serve the call, or an input needs a gradient.
         RuntimeError: The CUDA driver or NVRTC is missing, or failed.
     """
-    if (torch := sys.modules.get("torch")) and isinstance(q, torch.Tensor):
-        adapter = _adapters.for_torch
-    elif (numpy := sys.modules.get("numpy")) and isinstance(q, numpy.ndarray):
-        adapter = _adapters.for_numpy
-    else:
-        raise TypeError(f"q must be a numpy.ndarray or a torch.Tensor, not {type(q).__name__}")
-    return adapter.attention(
-        q, k, v, causal, align, window, chunk, scale, softcap, alibi_slopes, sinks,
-        cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, out, return_lse,
+    metadata = (
+        cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, page_table, batch_indices, left_padding,
+        q_descale, k_descale, v_descale, k_scale, v_scale, total_seqused_k, plan,
     )  # fmt: skip
+    settings = (
+        causal, align, window, chunk, scale, softcap, cp_world_size, cp_rank, batch_invariant,
+        max_seqlen_q,
+    )  # fmt: skip
+    return adapter_of("q", q).attention(
+        q, k, v, qv, alibi_slopes, sinks, metadata, settings, out, return_lse
+    )
+
+
+def plan(
+    page_table: Array,
+    seqused_k: Array,
+    page_size: int,
+    *,
+    cu_seqlens_q: Array | None = None,
+    seqlen_q: int = 1,
+    out: Array | None = None,
+) -> Array:
+    """Finds the prefixes that a paged batch shares, so that `attention` reads each only once.
+
+    One plan serves every layer of a step. Make it again whenever the lengths or the pages change.
+    It is made on the arrays' device, without waiting for the GPU, and can be captured in a graph.
+
+    Args:
+        page_table: As for `attention`.
+        seqused_k: As for `attention`.
+        page_size: The tokens in one page.
+        cu_seqlens_q: As for `attention`, if the queries are packed.
+        seqlen_q: Each sequence's queries, if they are not.
+        out: An earlier plan for a batch of the same size, to overwrite.
+
+    Returns:
+        An opaque int32 array, whose size depends only on the batch's.
+    """
+    result: Array = adapter_of("page_table", page_table).plan(
+        page_table, seqused_k, page_size, cu_seqlens_q, seqlen_q, out
+    )
+    return result

@@ -7,21 +7,21 @@ class Framework:
 
     Args:
         export_array: Given an argument's name and value, returns something that speaks DLPack or
-            the buffer protocol, and whether its 16-bit integers stand for bfloat16. It raises an
-            error that names the argument if it cannot.
+            the buffer protocol, and the true type if its integers stand for one that these cannot
+            name. It raises an error that names the argument if it cannot.
         empty_like: A new array like a contiguous one.
         empty: Given `(like, shape)` or `(like, shape, dtype_name)`, a new contiguous array on the
             device of `like`.
         current_stream: Given a CUDA device's index, the address of its current stream.
         use_exchange: Prefer the type's `__dlpack_c_exchange_api__`, if it has one, to
-            `export_array` and `current_stream`.
+            `export_array` and `current_stream`, and to `empty` for workspaces.
     """
 
     def __init__(
         self,
         array_name: str,
         array_type: type,
-        export_array: Callable[[str, Any], tuple[object, bool]],
+        export_array: Callable[[str, Any], tuple[object, DType | None]],
         empty_like: Callable[[Any], object],
         empty: Callable[..., object],
         current_stream: Callable[[int], int],
@@ -33,26 +33,42 @@ def attention(
     q: object,
     k: object,
     v: object,
-    causal: bool,
-    align: str,
-    window: Sequence[int | None] | None,
-    chunk: int | None,
-    scale: float | None,
-    softcap: float | None,
+    qv: object,
     alibi_slopes: object,
     sinks: object,
-    cu_seqlens_q: object,
-    cu_seqlens_k: object,
-    seqused_q: object,
-    seqused_k: object,
+    metadata: tuple[object, ...],
+    settings: tuple[object, ...],
     out: object,
     return_lse: bool,
+) -> Any:
+    """The arguments of `onepass.attention`. Most travel in tuples, which cost less to hand on.
+
+    Args:
+        metadata: The arrays that have no gradient: cu_seqlens_q, cu_seqlens_k, seqused_q,
+            seqused_k, page_table, batch_indices, left_padding, q_descale, k_descale, v_descale,
+            k_scale, v_scale, total_seqused_k and plan.
+        settings: causal, align, window, chunk, scale, softcap, cp_world_size, cp_rank,
+            batch_invariant and max_seqlen_q.
+    """
+
+def plan(
+    framework: Framework,
+    page_table: object,
+    seqused_k: object,
+    page_size: int,
+    cu_seqlens_q: object,
+    seqlen_q: int,
+    out: object,
 ) -> Any: ...
+def plan_words(batch: int) -> int: ...
 
 class DType(enum.Enum):
     float32 = 0
     float16 = 1
     bfloat16 = 2
+    float8_e4m3fn = 5
+    int8 = 6
+    uint8 = 7
 
 class DeviceInfo:
     index: int
@@ -89,6 +105,11 @@ class LayerKind:
     value_dim: int
     softcap: bool
     alibi: bool
+    cache_dtype: DType | None
+    float8_queries: bool
+    latent: bool
+    paged: bool
+    batch_invariant: bool
     def __init__(
         self,
         dtype: DType,
@@ -96,6 +117,12 @@ class LayerKind:
         value_dim: int,
         softcap: bool = False,
         alibi: bool = False,
+        *,
+        cache_dtype: DType | None = None,
+        float8_queries: bool = False,
+        latent: bool = False,
+        paged: bool = False,
+        batch_invariant: bool = False,
     ) -> None: ...
 
 class WarmedKernel:

@@ -135,7 +135,7 @@ def test_warm_refuses(refuses):
     refuses("warm --config broken.json", "broken.json is not JSON")
     refuses("warm --config absent.json", "absent.json")
     refuses("warm --arch sm_12", "sm_12")
-    refuses("warm --head-dim 300", "300")
+    refuses("warm --head-dim 600", "600")
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,10 @@ def test_compiled_call_refuses_gradients():
 def test_the_operator_keeps_pytorchs_rules(device, return_lse):
     from onepass._adapters import torch_operator  # noqa: F401 - It registers the operator.
 
-    arguments = (*qkv(device), return_lse, True, "bottom_right", *[None] * 11)
+    arguments = (
+        *qkv(device), torch.bfloat16, return_lse, None, None, None, [], [False] * 14,
+        True, "bottom_right", *[None] * 5, 1, 0, False, None,
+    )  # fmt: skip
     results = torch.library.opcheck(torch.ops.onepass.attention.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 

@@ -1,6 +1,6 @@
 """One module for each framework, imported when its first array arrives.
 
-Each has an `attention` that takes the arguments of `onepass.attention` by position.
+Each has the array functions of `_native`, such as `attention`, without their first argument.
 """
 
 import importlib

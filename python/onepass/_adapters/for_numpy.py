@@ -1,4 +1,4 @@
-"""NumPy arrays, with bfloat16 as ml_dtypes defines it."""
+"""NumPy arrays, with bfloat16 and float8_e4m3fn as ml_dtypes defines them."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,26 +8,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onepass import _native
+from onepass._native import DType
+
+# NumPy cannot export these, so they travel as integers.
+_FOREIGN_DTYPES = {dtype.name: dtype for dtype in (DType.bfloat16, DType.float8_e4m3fn)}
 
 
-def _export(name: str, array: NDArray[Any]) -> tuple[object, bool]:
+def _export(name: str, array: NDArray[Any]) -> tuple[object, DType | None]:
     dtype = array.dtype
     if not dtype.isnative:
         raise TypeError(
             f"{name} is not in this machine's byte order ({dtype.str}): "
             f"pass {name}.astype({name}.dtype.newbyteorder())"
         )
-    holds_bfloat16 = dtype.type.__name__ == "bfloat16"
-    if not holds_bfloat16 and dtype.char not in "efilq":
+    foreign = _FOREIGN_DTYPES.get(dtype.type.__name__)
+    if foreign is None and dtype.char not in "efilqbB":
         raise TypeError(
-            f"{name} has type {dtype}: "
-            "values must be bfloat16, float16 or float32, and lengths int32 or int64"
+            f"{name} has type {dtype}: values must be bfloat16, float16 or float32, caches may "
+            "also be float8_e4m3fn, int8 or uint8, and lengths must be int32 or int64"
         )
     if not array.flags.aligned:
         raise ValueError(f"{name} is not aligned to the size of its elements: pass {name}.copy()")
     if name == "out" and not array.flags.writeable:
         raise ValueError("out is read-only")
-    return (array.view(np.int16) if holds_bfloat16 else array), holds_bfloat16
+    return (array if foreign is None else array.view(f"i{dtype.itemsize}")), foreign
 
 
 def _empty(like: NDArray[Any], shape: Sequence[int], dtype: str | None = None) -> NDArray[Any]:
@@ -45,3 +49,4 @@ _FRAMEWORK = _native.Framework(
 )
 
 attention = partial(_native.attention, _FRAMEWORK)
+plan = partial(_native.plan, _FRAMEWORK)

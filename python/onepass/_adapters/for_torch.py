@@ -11,9 +11,9 @@ from torch.compiler import is_dynamo_compiling
 from onepass import _native
 
 
-def _export(name: str, tensor: Tensor) -> tuple[object, bool]:
+def _export(name: str, tensor: Tensor) -> tuple[object, None]:
     try:
-        return _to_dlpack(tensor), False
+        return _to_dlpack(tensor), None
     except (BufferError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         raise TypeError(f"{name} must be a dense tensor on a CPU or GPU: {reason}") from None
@@ -48,34 +48,51 @@ def _refuse_gradients(**tensors: object) -> None:
             )
 
 
+def is_traced() -> bool:
+    """A tracer sees only operators, but an operator costs more than all the rest of a call."""
+    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
+
+
+def mark_written(tensor: Tensor) -> None:
+    """Autograd may have saved the old values."""
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+
+
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, align: str,
-    window: Sequence[int | None] | None, chunk: int | None, scale: float | None,
-    softcap: float | None, alibi_slopes: Tensor | None, sinks: Tensor | None,
-    cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, seqused_q: Tensor | None,
-    seqused_k: Tensor | None, out: Tensor | None, return_lse: bool,
+    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, alibi_slopes: Tensor | None,
+    sinks: Tensor | None, metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
+    out: Tensor | None, return_lse: bool,
 ) -> Any:  # fmt: skip
     if is_grad_enabled() and (
         q.requires_grad
         or (isinstance(k, Tensor) and k.requires_grad)
         or (isinstance(v, Tensor) and v.requires_grad)
-        or not (alibi_slopes is None and sinks is None and out is None)
+        or not (qv is None and alibi_slopes is None and sinks is None and out is None)
     ):
-        _refuse_gradients(q=q, k=k, v=v, alibi_slopes=alibi_slopes, sinks=sinks, out=out)
+        _refuse_gradients(q=q, k=k, v=v, qv=qv, alibi_slopes=alibi_slopes, sinks=sinks, out=out)
 
-    # A tracer sees only operators, but an operator costs more than all the rest of a call.
-    if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing():
+    if is_traced():
         from onepass._adapters.torch_operator import traced_attention
 
         return traced_attention(
-            q, k, v, causal, align, window, chunk, scale, softcap, alibi_slopes, sinks,
-            cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, out, return_lse,
-        )  # fmt: skip
+            q, k, v, qv, alibi_slopes, sinks, metadata, settings, out, return_lse
+        )
 
     result = _native.attention(
-        FRAMEWORK, q, k, v, causal, align, window, chunk, scale, softcap, alibi_slopes, sinks,
-        cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, out, return_lse,
-    )  # fmt: skip
-    if out is not None and not out.is_inference():
-        torch.autograd.graph.increment_version(out)  # Autograd may have saved the old values.
+        FRAMEWORK, q, k, v, qv, alibi_slopes, sinks, metadata, settings, out, return_lse
+    )
+    if out is not None:
+        mark_written(out)
     return result
+
+
+def plan(
+    page_table: Tensor, seqused_k: Tensor, page_size: int, cu_seqlens_q: Tensor | None,
+    seqlen_q: int, out: Tensor | None,
+) -> Any:  # fmt: skip
+    if is_traced():
+        from onepass._adapters.torch_operator import traced_plan
+
+        return traced_plan(page_table, seqused_k, page_size, cu_seqlens_q, seqlen_q, out)
+    return _native.plan(FRAMEWORK, page_table, seqused_k, page_size, cu_seqlens_q, seqlen_q, out)

@@ -1,4 +1,4 @@
-"""`torch.ops.onepass.attention`, which stands for the call in a traced graph."""
+"""`torch.ops.onepass.attention` and `.plan`, which stand for those calls in a traced graph."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,48 +10,94 @@ from onepass import _native
 from onepass._adapters.for_torch import FRAMEWORK
 
 
+def _new_out(q: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
+    value_dim = v.shape[-1] * (2 if v.dtype == torch.uint8 else 1)
+    return q.new_empty((*q.shape[:-1], value_dim), dtype=dtype)
+
+
+def _filled(out: Tensor | None, result: Tensor) -> Tensor:
+    if out is None:
+        return result
+    # `copy_` would broadcast, convert and move without a word.
+    if out.shape != result.shape or out.dtype != result.dtype or out.device != result.device:
+        raise ValueError("out must have the result's type, device and shape")
+    return out.copy_(result)
+
+
 @torch.library.custom_op("onepass::attention", mutates_args=())
-def _operator(
-    q: Tensor, k: Tensor, v: Tensor, return_lse: bool, causal: bool, align: str,
-    left: int | None, right: int | None, chunk: int | None, scale: float | None,
-    softcap: float | None, alibi_slopes: Tensor | None, sinks: Tensor | None,
-    cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, seqused_q: Tensor | None,
-    seqused_k: Tensor | None,
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype, return_lse: bool, qv: Tensor | None,
+    alibi_slopes: Tensor | None, sinks: Tensor | None, arrays: Sequence[Tensor],
+    given: Sequence[bool], causal: bool, align: str, left: int | None, right: int | None,
+    chunk: int | None, scale: float | None, softcap: float | None, cp_world_size: int, cp_rank: int,
+    batch_invariant: bool, max_seqlen_q: int | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    result = _native.attention(
-        FRAMEWORK, q, k, v, causal, align, (left, right), chunk, scale, softcap, alibi_slopes,
-        sinks, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, None, return_lse,
+    settings = (
+        causal, align, (left, right), chunk, scale, softcap, cp_world_size, cp_rank,
+        batch_invariant, max_seqlen_q,
     )  # fmt: skip
+    remaining = iter(arrays)
+    metadata = tuple(next(remaining) if is_given else None for is_given in given)
+    out = _new_out(q, v, out_dtype)
+    result = _native.attention(
+        FRAMEWORK, q, k, v, qv, alibi_slopes, sinks, metadata, settings, out, return_lse
+    )
     # An operator's results are fixed in number, so an empty tensor stands for no LSE.
-    out, lse = result if return_lse else (result, q.new_empty(0, dtype=torch.float32))
-    return out, lse
+    return out, result[1] if return_lse else q.new_empty(0, dtype=torch.float32)
 
 
-@_operator.register_fake
-def _shapes(
-    q: Tensor, k: Tensor, v: Tensor, return_lse: bool, *options: object
+@_attention.register_fake
+def _attention_shapes(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype, return_lse: bool, *options: object
 ) -> tuple[Tensor, Tensor]:
     *batch, tokens, heads, _ = q.shape
     lse_shape = (*batch, heads, tokens) if return_lse else (0,)
-    out = q.new_empty((*batch, tokens, heads, v.shape[-1]))
-    return out, q.new_empty(lse_shape, dtype=torch.float32)
+    return _new_out(q, v, out_dtype), q.new_empty(lse_shape, dtype=torch.float32)
 
 
 def traced_attention(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, align: str,
-    window: Sequence[int | None] | None, chunk: int | None, scale: float | None,
-    softcap: float | None, alibi_slopes: Tensor | None, sinks: Tensor | None,
-    cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, seqused_q: Tensor | None,
-    seqused_k: Tensor | None, out: Tensor | None, return_lse: bool,
+    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, alibi_slopes: Tensor | None,
+    sinks: Tensor | None, metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
+    out: Tensor | None, return_lse: bool,
 ) -> Any:  # fmt: skip
+    causal, align, window, *others, max_seqlen_q = settings
     left, right = (None, None) if window is None else window
-    result, lse = _operator(
-        q, k, v, return_lse, causal, align, left, right, chunk, scale, softcap, alibi_slopes,
-        sinks, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k,
+    hint = None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q
+    out_dtype = q.dtype
+    if out_dtype == torch.float8_e4m3fn:
+        out_dtype = torch.bfloat16 if out is None else out.dtype
+    # `torch.jit.trace` takes no list that holds None.
+    arrays = [array for array in metadata if array is not None]
+    given = [array is not None for array in metadata]
+    result, lse = _attention(
+        q, k, v, out_dtype, return_lse, qv, alibi_slopes, sinks, arrays, given, causal, align,
+        left, right, *others, hint,
     )  # fmt: skip
-    if out is not None:
-        # `copy_` would broadcast, convert and move without a word.
-        if out.shape != result.shape or out.dtype != q.dtype or out.device != q.device:
-            raise ValueError("out must have q's type, device and shape, with v's head size")
-        result = out.copy_(result)
+    result = _filled(out, result)
     return (result, lse) if return_lse else result
+
+
+@torch.library.custom_op("onepass::plan", mutates_args=())
+def _plan(
+    page_table: Tensor, seqused_k: Tensor, page_size: int, cu_seqlens_q: Tensor | None,
+    seqlen_q: int,
+) -> Tensor:  # fmt: skip
+    result: Tensor = _native.plan(
+        FRAMEWORK, page_table, seqused_k, page_size, cu_seqlens_q, seqlen_q, None
+    )
+    return result
+
+
+@_plan.register_fake
+def _plan_shape(page_table: Tensor, seqused_k: Tensor, *options: object) -> Tensor:
+    # The size is linear in the batch, which must stay a symbol here.
+    header = _native.plan_words(0)
+    words = header + (_native.plan_words(1) - header) * seqused_k.shape[0]
+    return page_table.new_empty(words, dtype=torch.int32)
+
+
+def traced_plan(
+    page_table: Tensor, seqused_k: Tensor, page_size: int, cu_seqlens_q: Tensor | None,
+    seqlen_q: int, out: Tensor | None,
+) -> Tensor:  # fmt: skip
+    return _filled(out, _plan(page_table, seqused_k, page_size, cu_seqlens_q, seqlen_q))

@@ -59,7 +59,11 @@ def layer_kinds(path: Path, dtypes: list[str] | None = None) -> list[LayerKind]:
         dtypes = [stored] if stored in CUDA_DTYPES else CUDA_DTYPES
     value_dim = int(config.get("v_head_dim") or head_dim)
     softcap = bool(_first(config, "attn_logit_softcapping", "attention_logit_cap"))
-    return [
+    kinds = [
         LayerKind(DType[dtype], head_dim, value_dim, softcap, _has_alibi(config))
         for dtype in dtypes
     ]
+    rotary_dim, latent_dim = config.get("qk_rope_head_dim"), config.get("kv_lora_rank")
+    if rotary_dim and latent_dim:
+        kinds += [LayerKind(DType[dtype], rotary_dim, latent_dim, latent=True) for dtype in dtypes]
+    return kinds

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--out", type=Path, required=True, metavar="FILE", help="where to write the result")
     add("--lse", type=Path, metavar="FILE", help="where to write the log-sum-exp")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU, if it can run these files)")
-    add("--dtype", choices=[dtype.name for dtype in onepass.DType], help="convert q, k and v")
+    add("--dtype", choices=["float32", "float16", "bfloat16"], help="convert q, k and v")
     add("--heads-first", action="store_true", help="files are (batch, heads, tokens, dim)")
     add = parser.add_argument_group("options of onepass.attention").add_argument
     add("--causal", action="store_true")

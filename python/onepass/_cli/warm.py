@@ -1,6 +1,7 @@
 """Compile a model's CUDA kernels into the disk cache. It needs NVRTC but no GPU."""
 
 import argparse
+from itertools import product
 from pathlib import Path
 
 import onepass
@@ -9,28 +10,62 @@ from onepass._cli.devices import usable_devices
 from onepass._cli.model_config import CUDA_DTYPES, layer_kinds
 from onepass._native import WarmedKernel
 
+LAYOUTS = ["dense", "paged"]
+CACHE_DTYPES = {"float8": DType.float8_e4m3fn, "int8": DType.int8, "int4": DType.uint8}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--arch", nargs="+", help="default: that of the GPUs present, or else sm_90a")
     add("--config", type=Path, help="a Hugging Face config.json, or its folder")
     add("--dtype", nargs="+", choices=CUDA_DTYPES, help="default: the config's, or else bfloat16")
+    add("--layout", nargs="+", choices=LAYOUTS, default=LAYOUTS, help="of k and v (default: both)")
+    add("--cache-dtype", nargs="+", choices=CACHE_DTYPES, default=[], help="also narrow caches")
+    add("--float8-queries", action="store_true", help="also float8 queries over a float8 cache")
+    add("--batch-invariant", action="store_true", help="that mode instead of the default")
     add = parser.add_argument_group("without --config").add_argument
     add("--head-dim", nargs="+", type=int, metavar="N", help="default: 64 128")
     add("--value-dim", type=int, metavar="N", help="v's head size, if it differs")
     add("--softcap", action="store_true")
     add("--alibi", action="store_true")
+    add("--latent", action="store_true", help="the layers pass qv")
+
+
+def _model_layers(arguments: argparse.Namespace) -> list[LayerKind]:
+    options = {name: getattr(arguments, name) for name in ("softcap", "alibi", "latent")}
+    if arguments.config is not None:
+        if arguments.head_dim or arguments.value_dim or any(options.values()):
+            raise ValueError(
+                "--config replaces --head-dim, --value-dim, --softcap, --alibi and --latent"
+            )
+        return layer_kinds(arguments.config, arguments.dtype)
+    return [
+        LayerKind(DType[dtype], dim, arguments.value_dim or dim, **options)
+        for dtype in arguments.dtype or ["bfloat16"]
+        for dim in arguments.head_dim or [64, 128]
+    ]
 
 
 def chosen_layers(arguments: argparse.Namespace) -> list[LayerKind]:
-    if arguments.config is not None:
-        if arguments.head_dim or arguments.value_dim or arguments.softcap or arguments.alibi:
-            raise ValueError("--config replaces --head-dim, --value-dim, --softcap and --alibi")
-        return layer_kinds(arguments.config, arguments.dtype)
+    """Each of the model's layers, in each way that it may be served."""
+    caches = [(dtype, False) for dtype in (None, *map(CACHE_DTYPES.get, arguments.cache_dtype))]
+    if arguments.float8_queries:
+        caches.append((DType.float8_e4m3fn, True))
+    ways = product(_model_layers(arguments), arguments.layout, caches)
     return [
-        LayerKind(DType[dtype], dim, arguments.value_dim or dim, arguments.softcap, arguments.alibi)
-        for dtype in arguments.dtype or ["bfloat16"]
-        for dim in arguments.head_dim or [64, 128]
+        LayerKind(
+            layer.dtype,
+            layer.head_dim,
+            layer.value_dim,
+            layer.softcap,
+            layer.alibi,
+            cache_dtype=cache_dtype,
+            float8_queries=float8_queries,
+            latent=layer.latent,
+            paged=layout == "paged",
+            batch_invariant=arguments.batch_invariant,
+        )
+        for layer, layout, (cache_dtype, float8_queries) in ways
     ]
 
 
