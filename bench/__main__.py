@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from tqdm import tqdm
 
 import onepass
 from bench import capture, overheads, timing, workloads
-from bench.contenders import OURS, PEERS, Contender, load_peer, ours
+from bench.contenders import INVARIANT, OURS, PEERS, PLANLESS, Contender, load_peer, ours
 from bench.real import measure_layer
 from bench.recorded import add_recorded_fa3
 from bench.report import Report
@@ -35,7 +36,8 @@ def _parser() -> argparse.ArgumentParser:
         help="also time these rows under a second of load (default: %(const)s)")  # fmt: skip
     add("--real", nargs="?", const="", metavar="FILE",
         help="also run a real model's layers, from FILE or captured now")  # fmt: skip
-    add("--skip", nargs="+", default=[], choices=["rows", "host", "first-call"])
+    add("--batch-invariant", action="store_true", help="also time onepass in that mode")
+    add("--skip", nargs="+", default=[], choices=["rows", "host", "plan", "first-call"])
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON, by default to stdout")
     return parser
 
@@ -79,6 +81,9 @@ def run(arguments: argparse.Namespace) -> Report:
     report = _new_report(device)
     peers = PEERS[device] if arguments.peers is None else arguments.peers
     contenders: dict[str, Contender] = {OURS: ours}
+    if arguments.batch_invariant:
+        contenders[INVARIANT] = partial(ours, planned=False, batch_invariant=True)
+    planless = {PLANLESS: partial(ours, planned=False)}
     for name in peers:
         try:
             contenders[name] = load_peer(name)
@@ -93,13 +98,16 @@ def run(arguments: argparse.Namespace) -> Report:
             if workload.missing_features:
                 report.not_supported[workload.name] = workload.missing_features
             else:
-                results.append(measure(workload, contenders, device, timer))
+                racing = (contenders | planless) if workload.page else contenders
+                results.append(measure(workload, racing, device, timer))
     if report.rows and "fa3" in peers and "fa3" not in contenders:
         report.notes.append(add_recorded_fa3(report.rows, report.device_name))
 
     report.real_layers = [measure_layer(layer, device) for layer in _progress(layers, "layers")]
     if "host" not in arguments.skip:
         report.host_us = overheads.host_microseconds(device)
+    if "plan" not in arguments.skip:
+        report.plan_us = overheads.large_plan_microseconds(device)
     if "first-call" not in arguments.skip and device == "cuda":
         report.first_call_seconds = overheads.first_call_seconds()
     return report

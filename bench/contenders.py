@@ -2,7 +2,8 @@
 
 import importlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from types import ModuleType
 
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,13 +17,42 @@ Call = Callable[[Inputs], Tensor]
 Contender = Callable[[Workload], Call]
 
 OURS = "onepass"
+PLANLESS = "planless"
+INVARIANT = "invariant"
+OUR_MODES = (OURS, PLANLESS, INVARIANT)
 PEERS = {"cpu": ["sdpa"], "cuda": ["cudnn", "fa2", "fa3", "fa4"]}
 
 
-def ours(workload: Workload) -> Call:
-    window = None if workload.window is None else (workload.window, None)
+class Planned:
+    """A call whose plan is made when it first meets its inputs, and so is never timed with it."""
 
-    def call(inputs: Inputs) -> Tensor:
+    def __init__(self, make_plan: Call, attend: Callable[[Inputs, Tensor], Tensor]) -> None:
+        self.make_plan = make_plan
+        self._plan_for = cache(make_plan)
+        self._attend = attend
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        return self._attend(inputs, self._plan_for(inputs))
+
+
+def our_plan(workload: Workload, inputs: Inputs) -> Tensor:
+    assert inputs.page_table is not None
+    assert inputs.seqused_k is not None
+    return onepass.plan(
+        inputs.page_table,
+        inputs.seqused_k,
+        inputs.k.shape[1],
+        cu_seqlens_q=inputs.cu_seqlens_q,
+        seqlen_q=1 if workload.ragged else workload.query_lengths[0],
+    )
+
+
+def ours(workload: Workload, planned: bool = True, batch_invariant: bool = False) -> Call:
+    """Only a paged workload has a plan."""
+    window = None if workload.window is None else (workload.window, None)
+    max_seqlen_q = max(workload.query_lengths)
+
+    def call(inputs: Inputs, plan: Tensor | None = None) -> Tensor:
         out: Tensor = onepass.attention(
             inputs.q,
             inputs.k,
@@ -31,29 +61,112 @@ def ours(workload: Workload) -> Call:
             window=window,
             cu_seqlens_q=inputs.cu_seqlens_q,
             cu_seqlens_k=inputs.cu_seqlens_k,
+            seqused_k=inputs.seqused_k,
+            page_table=inputs.page_table,
+            q_descale=inputs.descale,
+            k_descale=inputs.descale,
+            v_descale=inputs.descale,
+            k_scale=inputs.k_scale,
+            v_scale=inputs.v_scale,
+            qv=inputs.qv,
+            batch_invariant=batch_invariant,
+            max_seqlen_q=max_seqlen_q,
+            plan=plan,
         )
         return out
 
-    return call
+    return Planned(partial(our_plan, workload), call) if planned and workload.page else call
 
 
-def sdpa(backend: SDPBackend, workload: Workload) -> Call:
+def _require_sdpa_support(workload: Workload) -> None:
     if workload.ragged:
         raise NotImplementedError("SDPA takes no packed batch")
     if workload.window is not None:
         raise NotImplementedError("SDPA has no sliding window")
-    if workload.causal and workload.query_lengths != workload.key_lengths:
+    if workload.float8 or workload.cache_dtype or workload.latent:
+        raise NotImplementedError("SDPA reads no narrow or latent cache")
+    decodes = max(workload.query_lengths) == 1
+    if workload.page and (
+        not decodes or workload.shared_prefix or len({*workload.key_lengths}) > 1
+    ):
+        raise NotImplementedError("SDPA reads no pages")
+    if workload.causal and not decodes and workload.query_lengths != workload.key_lengths:
         raise NotImplementedError("SDPA aligns its causal mask top-left")
 
+
+def sdpa(backend: SDPBackend, workload: Workload) -> Call:
+    """For plain decode it is given a contiguous copy of a paged cache, which favours it."""
+    _require_sdpa_support(workload)
+    is_causal = workload.causal and max(workload.query_lengths) > 1
+
+    @cache
+    def heads_first(inputs: Inputs) -> list[Tensor]:
+        k, v = inputs.k, inputs.v
+        if inputs.page_table is not None:
+            k, v = (
+                x[inputs.page_table].flatten(1, 2)[:, : workload.key_lengths[0]] for x in (k, v)
+            )
+        return [x.transpose(1, 2) for x in (inputs.q, k, v)]
+
     def call(inputs: Inputs) -> Tensor:
-        q, k, v = (x.transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v))
+        q, k, v = heads_first(inputs)
         with sdpa_kernel(backend):
             out = scaled_dot_product_attention(
-                q, k, v, is_causal=workload.causal, enable_gqa=workload.heads != workload.kv_heads
+                q, k, v, is_causal=is_causal, enable_gqa=workload.heads != workload.kv_heads
             )
         return out.transpose(1, 2)
 
     return call
+
+
+def paged_flash_attention(module: ModuleType, workload: Workload) -> Planned:
+    """FlashAttention-3 over a paged cache, with its scheduler's metadata as the plan."""
+    if not hasattr(module, "get_scheduler_metadata"):
+        raise NotImplementedError("only FlashAttention-3 is run on paged caches")
+    if workload.cache_dtype is not None:
+        raise NotImplementedError("FlashAttention reads no integer cache")
+    max_seqlen_q = max(workload.query_lengths)
+    left = -1 if workload.window is None else workload.window
+    mask = {"causal": workload.causal, "window_size": (left, -1)}
+
+    def make_plan(inputs: Inputs) -> Tensor:
+        assert inputs.page_table is not None
+        batch, pages = inputs.page_table.shape
+        metadata: Tensor = module.get_scheduler_metadata(
+            batch,
+            max_seqlen_q,
+            pages * inputs.k.shape[1],  # What the call takes for the longest sequence.
+            workload.heads,
+            workload.kv_heads,
+            workload.dim,
+            inputs.seqused_k,
+            qkv_dtype=inputs.q.dtype,
+            headdim_v=workload.dim_v,
+            cu_seqlens_q=inputs.cu_seqlens_q,
+            page_size=workload.page,
+            **mask,
+        )
+        return metadata
+
+    def call(inputs: Inputs, metadata: Tensor) -> Tensor:
+        out: Tensor = module.flash_attn_with_kvcache(
+            inputs.q,
+            inputs.k,
+            inputs.v,
+            qv=inputs.qv,
+            cache_seqlens=inputs.seqused_k,
+            page_table=inputs.page_table,
+            cu_seqlens_q=inputs.cu_seqlens_q,
+            max_seqlen_q=max_seqlen_q if workload.ragged else None,
+            q_descale=inputs.descale,
+            k_descale=inputs.descale,
+            v_descale=inputs.descale,
+            scheduler_metadata=metadata,
+            **mask,
+        )
+        return out
+
+    return Planned(make_plan, call)
 
 
 def flash_attention(module_name: str, unbounded: int | None) -> Contender:
@@ -61,6 +174,8 @@ def flash_attention(module_name: str, unbounded: int | None) -> Contender:
     module = importlib.import_module(module_name)
 
     def contender(workload: Workload) -> Call:
+        if workload.page is not None:
+            return paged_flash_attention(module, workload)
         left = unbounded if workload.window is None else workload.window
         function = module.flash_attn_varlen_func if workload.ragged else module.flash_attn_func
 

@@ -1,4 +1,4 @@
-"""Inputs for a workload: dense where every sequence is alike, and packed where not."""
+"""Inputs for a workload: dense where every sequence is alike, packed where not, or paged."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -6,39 +6,109 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from bench.narrow import quantised, widened
 from bench.workloads import DTYPES, Workload
 
 COLD_BYTES = 200_000_000  # Cycling through this much leaves nothing in a GPU's L2 cache.
+FLOAT8_DESCALE = 1 / 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Inputs:
     q: Tensor
     k: Tensor
     v: Tensor
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
+    seqused_k: Tensor | None = None
+    page_table: Tensor | None = None
+    qv: Tensor | None = None
+    descale: Tensor | None = None  # Of q, k and v alike.
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+
+    def sequence(self, workload: Workload, index: int) -> tuple[Tensor, Tensor, Tensor]:
+        """One sequence's real q, k and v in float64. A latent part is joined to q and k."""
+
+        def rows(tensor: Tensor, lengths: tuple[int, ...]) -> Tensor:
+            return widened(tensor.flatten(0, -3).narrow(0, sum(lengths[:index]), lengths[index]))
+
+        def keys(tensor: Tensor, scale: Tensor | None = None) -> Tensor:
+            if self.page_table is None:
+                return rows(tensor, workload.key_lengths)
+            length = workload.key_lengths[index]
+            pages = self.page_table[index, : -(-length // tensor.shape[1])]
+            # As bytes, because not every device can index float8.
+            held = widened(tensor.view(torch.uint8)[pages].view(tensor.dtype))
+            if scale is not None:
+                held *= scale[pages][..., None]
+            return held.flatten(0, 1)[:length]
+
+        q = rows(self.q, workload.query_lengths)
+        k, v = keys(self.k, self.k_scale), keys(self.v, self.v_scale)
+        if self.qv is not None:
+            q, k = torch.cat([q, rows(self.qv, workload.query_lengths)], -1), torch.cat([k, v], -1)
+        if self.descale is not None:
+            q, k, v = (x * FLOAT8_DESCALE for x in (q, k, v))
+        return q, k, v
+
+
+def _page_table(workload: Workload, page: int, generator: torch.Generator) -> tuple[Tensor, int]:
+    """Shuffled pages for every sequence, and how many there are."""
+    shared = workload.shared_prefix // page
+    own = [-(-length // page) - shared for length in workload.key_lengths]
+    pages, device = shared + sum(own), generator.device
+    first_own = torch.tensor([0, *accumulate(own[:-1])], device=device)
+    column = torch.arange(shared + max(own), device=device)
+    place = torch.where(column < shared, column, column + first_own[:, None]).clamp(max=pages - 1)
+    order = torch.randperm(pages, dtype=torch.int32, device=device, generator=generator)
+    return order[place], pages
 
 
 def random_inputs(workload: Workload, device: str, seed: int = 0) -> Inputs:
     generator = torch.Generator(device).manual_seed(seed)
 
-    def normal(lengths: tuple[int, ...], heads: int, dim: int) -> Tensor:
-        rows = (sum(lengths),) if workload.ragged else (len(lengths), lengths[0])
-        dtype = DTYPES[workload.dtype]
-        return torch.randn(*rows, heads, dim, dtype=dtype, device=device, generator=generator)
+    def normal(*shape: int) -> Tensor:
+        values = torch.randn(shape, dtype=workload.out_dtype, device=device, generator=generator)
+        return values.div_(FLOAT8_DESCALE).to(DTYPES["e4m3"]) if workload.float8 else values
+
+    def rows(lengths: tuple[int, ...]) -> tuple[int, ...]:
+        return (sum(lengths),) if workload.ragged else (len(lengths), lengths[0])
+
+    def integers(values: tuple[int, ...]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=device)
 
     def starts(lengths: tuple[int, ...]) -> Tensor | None:
-        if not workload.ragged:
-            return None
-        return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+        return integers((0, *accumulate(lengths))) if workload.ragged else None
 
+    query_rows = (*rows(workload.query_lengths), workload.heads)
+    arrays = {"q": normal(*query_rows, workload.dim)}
+    if workload.page is None:
+        key_rows = (*rows(workload.key_lengths), workload.kv_heads)
+    else:
+        arrays["page_table"], pages = _page_table(workload, workload.page, generator)
+        arrays["seqused_k"] = integers(workload.key_lengths)
+        key_rows = (pages, workload.page, workload.kv_heads)
+
+    if workload.latent:
+        arrays["qv"] = normal(*query_rows, workload.dim_v)
+        cache = normal(*key_rows, workload.dim_v + workload.dim)
+        arrays["v"], arrays["k"] = cache[..., : workload.dim_v], cache[..., workload.dim_v :]
+    else:
+        arrays["k"], arrays["v"] = (
+            normal(*key_rows, workload.dim),
+            normal(*key_rows, workload.dim_v),
+        )
+    if workload.cache_dtype is not None:
+        for name in "kv":
+            arrays[name], arrays[f"{name}_scale"] = quantised(arrays[name], workload.cache_dtype)
+    if workload.float8:
+        shape = (len(workload.key_lengths), workload.kv_heads)
+        arrays["descale"] = torch.full(shape, FLOAT8_DESCALE, device=device)
     return Inputs(
-        q=normal(workload.query_lengths, workload.heads, workload.dim),
-        k=normal(workload.key_lengths, workload.kv_heads, workload.dim),
-        v=normal(workload.key_lengths, workload.kv_heads, workload.dim_v),
+        **arrays,
         cu_seqlens_q=starts(workload.query_lengths),
-        cu_seqlens_k=starts(workload.key_lengths),
+        cu_seqlens_k=starts(workload.key_lengths) if workload.page is None else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""What a call costs the host: every time, and the first time that a kernel is needed."""
+"""What a call costs beside its kernel: the host's time, a plan, and the first compilation."""
 
 import os
 import statistics
@@ -7,16 +7,22 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import onepass
-from bench.contenders import OURS
+from bench.contenders import OURS, our_plan
+from bench.inputs import random_inputs
+from bench.timing import plan_microseconds
+from bench.workloads import Workload
 
 CALLS = 200  # Few enough that CUDA's launch queue never fills and makes the host wait.
 ROUNDS = 15
+PLANNED_SEQUENCES = 256
+PLANNED_KEYS = 5120
 
 
 def _small_inputs(device: str) -> list[torch.Tensor]:
@@ -29,10 +35,26 @@ def host_microseconds(device: str) -> dict[str, float]:
     """The host's time for one eager call that allocates its result."""
     sets = [_small_inputs(device) for _ in range(CALLS)]
     heads_first = [[x.transpose(1, 2) for x in inputs] for inputs in sets]
+    queries, keys = (1, 4096) if device == "cuda" else (0, 16)
+    decode = Workload("decode", "host", (queries,), (keys,), 32, 8, 128, 128, page=16)
+    step = random_inputs(decode, device)
+    plan = our_plan(decode, step)
 
     def ours() -> None:
         for q, k, v in sets:
             onepass.attention(q, k, v, causal=True)
+
+    def ours_paged() -> None:
+        for _ in range(CALLS):
+            onepass.attention(
+                step.q,
+                step.k,
+                step.v,
+                causal=True,
+                seqused_k=step.seqused_k,
+                page_table=step.page_table,
+                plan=plan,
+            )
 
     def sdpa() -> None:
         for q, k, v in heads_first:
@@ -47,8 +69,18 @@ def host_microseconds(device: str) -> dict[str, float]:
 
     return {
         name: 1e6 * statistics.median(seconds(calls) for _ in range(ROUNDS)) / CALLS
-        for name, calls in {OURS: ours, "sdpa": sdpa}.items()
+        for name, calls in {OURS: ours, "paged decode": ours_paged, "sdpa": sdpa}.items()
     }
+
+
+def large_plan_microseconds(device: str) -> dict[str, float]:
+    """The time to plan a large decode batch, with and without a prompt in common."""
+    times = {}
+    queries, keys = (1,) * PLANNED_SEQUENCES, (PLANNED_KEYS,) * PLANNED_SEQUENCES
+    for name, shared in (("no shared prefix", 0), ("a shared prefix", 4096)):
+        batch = Workload(name, "plan", queries, keys, 1, 1, 1, 1, page=16, shared_prefix=shared)
+        times[name] = plan_microseconds(partial(our_plan, batch), random_inputs(batch, device))
+    return times
 
 
 def first_call_seconds() -> dict[str, float]:

@@ -44,6 +44,8 @@ def measure_layer(layer: Inputs, device: str, contender: Contender = ours) -> La
     ]
     call = contender(workload)
     check = SampledCheck(workload, sets[0], rows_per_sequence=tokens)
-    error = check.expected.error(check.sample(call(sets[0])))
+    expected, sample = check.worst(call(sets[0]))
     times = race({"real": Entry(call, sets), "random": Entry(call, input_sets(workload, device))})
-    return LayerResult(error, check.expected.allowed_error, times["real"], times["random"])
+    return LayerResult(
+        expected.error(sample), expected.allowed_error, times["real"], times["random"]
+    )

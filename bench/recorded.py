@@ -22,7 +22,7 @@ def add_recorded_fa3(rows: Sequence[Row], device_name: str) -> str:
         return "fa3's recorded times are not used: they hold for an H100 only"
     with RECORDS.open() as file:
         records = {record["workload"]: record for record in csv.DictReader(file)}
-    standard = workloads.load()
+    standard = [workload for workload in workloads.load() if workload.name in records]
     matched = [(row, records[row.workload.name]) for row in rows if row.workload in standard]
     drifts = [
         abs(row.times_us["cudnn"] / float(record["cudnn_us"]) - 1)

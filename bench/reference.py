@@ -1,6 +1,7 @@
 """Plain attention, and the accuracy rule that is measured with it. The tests use it too."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ def plain_attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    float8_weights: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Out and LSE for `rows` of one (tokens, heads, dim) sequence, all in the inputs' type."""
     (queries, heads, dim), (keys, kv_heads, _) = q.shape, k.shape
@@ -55,6 +57,9 @@ def plain_attention(
     scores = torch.cat([scores.masked_fill(~visible, -torch.inf), sink], dim=-1)
 
     weights = scores.softmax(-1)[..., :-1].masked_fill(~visible, 0)
+    if float8_weights:
+        unit = weights.amax(-1, keepdim=True).clamp(min=torch.finfo(q.dtype).tiny) / 256
+        weights = (weights / unit).to(torch.float8_e4m3fn).to(q.dtype) * unit
     out = torch.einsum("hgij,jhd->ihgd", weights.unflatten(0, groups), v).flatten(1, 2)
     return out, scores.logsumexp(-1)
 
@@ -86,32 +91,37 @@ class Expected:
 
 
 class SampledCheck:
-    """The accuracy rule on some rows, in all heads, of the first, longest and last sequences."""
+    """The accuracy rule on some rows, in all heads, of a few sequences.
+
+    Each sequence is held to its own error: that of a prompt's first rows would hide any fault in
+    a long decode, whose values are far smaller.
+    """
 
     def __init__(self, workload: Workload, inputs: Inputs, rows_per_sequence: int = 48) -> None:
         lengths = workload.query_lengths
         generator = torch.Generator().manual_seed(0)
-        q = inputs.q.flatten(0, -3).split(list(lengths))
-        k, v = (x.flatten(0, -3).split(list(workload.key_lengths)) for x in (inputs.k, inputs.v))
-        results: dict[torch.dtype, list[Tensor]] = {torch.float64: [], inputs.q.dtype: []}
-        sampled = []
-        for index in sorted({0, lengths.index(max(lengths)), len(lengths) - 1}):
+        longest = (each.index(max(each)) for each in (lengths, workload.key_lengths))
+        self._samples: list[tuple[Tensor, Expected]] = []
+        for index in sorted({0, len(lengths) // 2, len(lengths) - 1, *longest}):
             rows = torch.randperm(lengths[index], generator=generator)[:rows_per_sequence]
-            rows = torch.cat([rows, torch.tensor([0, lengths[index] - 1])]).to(inputs.q.device)
-            sampled.append(rows + sum(lengths[:index]))
-            for dtype, outs in results.items():
-                out, _ = plain_attention(
-                    *(x[index].to(dtype) for x in (q, k, v)),
-                    rows=rows,
-                    causal=workload.causal,
-                    window=(workload.window, None),
-                )
-                outs.append(out)
-        self._rows = torch.cat(sampled)
-        self.expected = Expected.of(*(torch.cat(outs) for outs in results.values()))
+            rows = torch.cat([rows, torch.tensor([0, lengths[index] - 1])]).unique()
+            rows = rows.to(inputs.q.device)
+            attend = partial(
+                plain_attention, rows=rows, causal=workload.causal, window=(workload.window, None)
+            )
+            real = inputs.sequence(workload, index)
+            rounded = (x.to(workload.out_dtype) for x in real)
+            exact, plain = attend(*real)[0], attend(*rounded, float8_weights=workload.float8)[0]
+            self._samples.append((rows + sum(lengths[:index]), Expected.of(exact, plain)))
 
-    def sample(self, out: Tensor) -> Tensor:
-        return out.flatten(0, -3)[self._rows]
+    def worst(self, out: Tensor) -> tuple[Expected, Tensor]:
+        """The first wrong sample of `out`, or else the one nearest to its limit."""
+        samples = [(expected, out.flatten(0, -3)[rows]) for rows, expected in self._samples]
+        wrong = (pair for pair in samples if pair[0].fault(pair[1]))
+        return next(wrong, None) or min(
+            samples, key=lambda pair: pair[0].allowed_error - pair[0].error(pair[1])
+        )
 
     def fault(self, out: Tensor) -> str | None:
-        return self.expected.fault(self.sample(out))
+        expected, sample = self.worst(out)
+        return expected.fault(sample)

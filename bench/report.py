@@ -3,9 +3,11 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import product
 from typing import Any
 
-from bench.contenders import OURS
+from bench.contenders import INVARIANT, OUR_MODES, OURS, PLANLESS
+from bench.overheads import PLANNED_SEQUENCES
 from bench.real import LayerResult
 from bench.rows import Row, group_means, group_ratios
 
@@ -21,12 +23,13 @@ class Report:
     sustained: list[Row] = field(default_factory=list)
     real_layers: list[LayerResult] = field(default_factory=list)
     host_us: dict[str, float] = field(default_factory=dict)
+    plan_us: dict[str, float] = field(default_factory=dict)
     first_call_seconds: dict[str, float] = field(default_factory=dict)
 
     @property
     def failed(self) -> bool:
         """Whether onepass refused a row or got one wrong."""
-        refused = any(OURS in row.left_out for row in self.rows + self.sustained)
+        refused = any(row.left_out.keys() & OUR_MODES for row in self.rows + self.sustained)
         return refused or not all(layer.accurate for layer in self.real_layers)
 
     def as_json(self) -> dict[str, Any]:
@@ -46,6 +49,7 @@ class Report:
         for group, mean in group_means(self.rows).items():
             count, worst = len(ratios[group]), min(ratios[group])
             lines.append(f"{group}: {mean:.3f}x the fastest peer ({count} rows, worst {worst:.3f})")
+        lines += _mode_costs(self.rows)
         if self.sustained:
             lines += ["", *self._table("sustained, microseconds", self.sustained)]
         if self.real_layers:
@@ -54,6 +58,9 @@ class Report:
         if self.host_us:
             times = ", ".join(f"{name} {time:.1f} us" for name, time in self.host_us.items())
             lines.append(f"host time of one eager call: {times}")
+        if self.plan_us:
+            times = ", ".join(f"{time:.1f} us with {name}" for name, time in self.plan_us.items())
+            lines.append(f"a plan for {PLANNED_SEQUENCES} sequences: {times}")
         if first := self.first_call_seconds:
             new, cached = first["new_kernel"], 1e3 * first["disk_cache"]
             lines.append(f"first call: {new:.2f} s for a new kernel, {cached:.1f} ms from the disk")
@@ -67,6 +74,7 @@ class Report:
             "name": row.workload.name,
             "group": row.workload.group,
             "times_us": row.times_us,
+            "plan_us": row.plan_us,
             "recorded": row.recorded,
             "left_out": row.left_out,
             "fastest_peer": row.fastest_peer,
@@ -76,7 +84,10 @@ class Report:
 
     def _table(self, title: str, rows: Sequence[Row]) -> list[str]:
         names = list(dict.fromkeys([OURS, *(name for row in rows for name in row.times_us)]))
-        cells = [[title, *names, "ratio", "TFLOPS", "of H100 floor"]]
+        names.sort(key=lambda name: name not in OUR_MODES)
+        planners = list(dict.fromkeys(name for row in rows for name in row.plan_us))
+        plan_titles = [f"{name} plan" for name in planners]
+        cells = [[title, *names, "ratio", "TFLOPS", "of H100 floor", *plan_titles]]
         for row in rows:
             ours = row.times_us.get(OURS)
             times = [
@@ -86,8 +97,9 @@ class Report:
             ratio = _number(row.ratio, ".3f") + "*" * (row.fastest_peer in row.recorded)
             speed = _number(ours and row.workload.flops / ours / 1e6, ".3g")
             share = _number(self._share_of_floor(row), ".0%")
-            cells.append([row.workload.name, *times, ratio, speed, share])
-        return _aligned(cells)
+            plans = [_number(row.plan_us.get(name), ".1f") for name in planners]
+            cells.append([row.workload.name, *times, ratio, speed, share, *plans])
+        return aligned(cells)
 
     def _absences(self) -> list[str]:
         by_reason: dict[str, list[str]] = {}
@@ -97,6 +109,18 @@ class Report:
         for name, features in self.not_supported.items():
             by_reason.setdefault(f"not supported yet ({', '.join(features)})", []).append(name)
         return [f"{reason}: {', '.join(names)}" for reason, names in by_reason.items()]
+
+
+def _mode_costs(rows: Sequence[Row]) -> list[str]:
+    costs: dict[tuple[str, str], list[float]] = {}
+    for mode, row in product((PLANLESS, INVARIANT), rows):
+        if {OURS, mode} <= row.times_us.keys():
+            cost = row.times_us[mode] / row.times_us[OURS]
+            costs.setdefault((row.workload.group, mode), []).append(cost)
+    return [
+        f"{group}, {mode}: {statistics.geometric_mean(each):.3f}x our time (worst {max(each):.3f})"
+        for (group, mode), each in costs.items()
+    ]
 
 
 def _real_table(layers: Sequence[LayerResult]) -> list[str]:
@@ -111,13 +135,13 @@ def _real_table(layers: Sequence[LayerResult]) -> list[str]:
         f"{statistics.geometric_mean(slowdowns):.3f}x the time of random data "
         f"(worst {max(slowdowns):.3f})"
     )
-    return [*_aligned(cells), summary]
+    return [*aligned(cells), summary]
 
 
 def _number(value: float | None, style: str) -> str:
     return "-" if value is None else format(value, style)
 
 
-def _aligned(cells: Sequence[Sequence[str]]) -> list[str]:
+def aligned(cells: Sequence[Sequence[str]]) -> list[str]:
     first, *others = (max(map(len, column)) for column in zip(*cells, strict=True))
     return ["  ".join([line[0].ljust(first), *map(str.rjust, line[1:], others)]) for line in cells]

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from bench.contenders import OURS, Contender
+from bench.contenders import OUR_MODES, OURS, Contender, Planned
 from bench.inputs import input_sets
 from bench.reference import SampledCheck
-from bench.timing import Entry, race
+from bench.timing import Entry, plan_microseconds, race
 from bench.workloads import Workload
 
 
@@ -18,12 +18,13 @@ from bench.workloads import Workload
 class Row:
     workload: Workload
     times_us: dict[str, float] = field(default_factory=dict)
+    plan_us: dict[str, float] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)  # Each absent contender's reason.
     recorded: list[str] = field(default_factory=list)  # Whose times are not from this run.
 
     @property
     def fastest_peer(self) -> str | None:
-        peers = (name for name in self.times_us if name != OURS)
+        peers = (name for name in self.times_us if name not in OUR_MODES)
         return min(peers, key=self.times_us.__getitem__, default=None)
 
     @property
@@ -59,6 +60,8 @@ def measure(
                     row.left_out[name] = fault
                 else:
                     entries[name] = Entry(call, sets)
+                    if isinstance(call, Planned):
+                        row.plan_us[name] = plan_microseconds(call.make_plan, sets[0])
             except Exception as error:  # Peers refuse with every kind of exception.
                 row.left_out[name] = _reason(error, notes)
     row.times_us = timer(entries)

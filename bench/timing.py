@@ -18,6 +18,7 @@ BURST_SECONDS = 0.008
 REST_SECONDS = 0.020
 ROUNDS = 5
 SUSTAINED_SECONDS = 1.0
+PLANS_IN_A_PASS = 20  # Launching a graph takes about as long as making one plan.
 
 
 @cache
@@ -49,7 +50,7 @@ class Entry:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(_capture_stream()):
-            self._call(self._sets[0])
+            self._one_pass()  # Whatever a call prepares for its inputs stays out of the graph.
             torch.cuda.synchronize()
             graph.capture_begin()
             try:
@@ -81,6 +82,12 @@ def race(entries: Mapping[str, Entry], rounds: int = ROUNDS) -> dict[str, float]
             time.sleep(REST_SECONDS)
             times[name].append(entry.microseconds())
     return {name: statistics.median(bursts) for name, bursts in times.items()}
+
+
+def plan_microseconds(make_plan: Call, inputs: Inputs) -> float:
+    """Plans are too light to slow the GPU, so they need no rest."""
+    entry = Entry(make_plan, [inputs] * PLANS_IN_A_PASS)
+    return statistics.median(entry.microseconds(BURST_SECONDS / 8) for _ in range(ROUNDS))
 
 
 def sustained(entries: Mapping[str, Entry]) -> dict[str, float]:

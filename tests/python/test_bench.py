@@ -8,11 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 
+import onepass
 from bench import capture, workloads
 from bench.__main__ import main
-from bench.contenders import OURS, load_peer, ours
-from bench.inputs import COLD_BYTES, Inputs, cold_set_count
+from bench.contenders import OURS, PLANLESS, load_peer, ours
+from bench.inputs import COLD_BYTES, Inputs, cold_set_count, random_inputs
 from bench.recorded import add_recorded_fa3
+from bench.reference import SampledCheck
 from bench.rows import Row, measure
 from support import qkv
 
@@ -23,12 +25,14 @@ STANDARD = {workload.name: workload for workload in workloads.load()}
 def tiny(tmp_path, monkeypatch):
     monkeypatch.setattr("bench.inputs.COLD_BYTES", 200_000)
     monkeypatch.setattr("bench.real.GPU_QUERY_ROWS", 1000)
+    monkeypatch.setattr("bench.overheads.PLANNED_SEQUENCES", 8)
     monkeypatch.setattr("bench.timing.SUSTAINED_SECONDS", 0.01)
     common = {"group": "tiny", "heads": 4, "kv_heads": 2, "dim": 64, "causal": True}
     rows = [
         {"name": "dense", "q": [[2, 128]], "kv": [[2, 128]]},
         {"name": "ragged", "q": [[2, 9], [1, 70]], "kv": [[2, 30], [1, 70]], "window": 15},
-        {"name": "paged", "q": [[1, 1]], "kv": [[1, 64]], "page": 16},
+        {"name": "paged", "q": [[2, 1]], "kv": [[2, 70]], "page": 16},
+        {"name": "fp8", "q": [[1, 64]], "kv": [[1, 64]], "dtype": "e4m3"},
     ]
     path = tmp_path / "tiny.jsonl"
     path.write_text("".join(json.dumps(common | row) + "\n" for row in rows))
@@ -43,6 +47,12 @@ def tiny(tmp_path, monkeypatch):
         ("encoder-ragged", 42.4),
         ("packed-docs", 1833),
         ("window1024-d256-8k", 161),
+        ("fp8-d128-s16384-causal", 723),
+        ("decode-skewed", 174),
+        ("decode-fp8-32x5120", 106),
+        ("mla-h128-64x4096", 101),
+        ("mixed-2048+64", 440),
+        ("prefix-64x8192+256", 32.1),
     ],
 )
 def test_floors(name, floor):
@@ -62,15 +72,19 @@ def test_a_whole_run(device, tiny, tmp_path, capsys):
     assert main([*command.split(), "--sustained", "dense", "--skip", "first-call"]) == 0
 
     report = json.loads(results.read_text())
-    dense, ragged = report["rows"]
+    dense, ragged, paged = report["rows"]
     assert dense["ratio"] == dense["times_us"][peer] / dense["times_us"][OURS]
-    assert report["group_means"] == {"tiny": pytest.approx(dense["ratio"])}
+    assert set(paged["times_us"]) == {OURS, PLANLESS, peer}
+    assert (paged["fastest_peer"], list(paged["plan_us"])) == (peer, [OURS])
+    mean = math.sqrt(dense["ratio"] * paged["ratio"])
+    assert report["group_means"] == {"tiny": pytest.approx(mean)}
     assert (list(ragged["times_us"]), ragged["ratio"]) == ([OURS], None)
     assert ragged["left_out"] == {peer: "SDPA takes no packed batch"}
     assert [row["name"] for row in report["sustained"]] == ["dense"]
-    assert set(report["host_us"]) == {OURS, "sdpa"}
+    assert set(report["host_us"]) == {OURS, "paged decode", "sdpa"}
+    assert len(report["plan_us"]) == 2
     printed = capsys.readouterr().out
-    assert "not supported yet (paged cache): paged" in printed
+    assert "not supported yet (float8 prefill): fp8" in printed
     assert "2 of 2 layers accurate" in printed
 
 
@@ -99,6 +113,58 @@ def test_flash_attention_gets_the_packed_batch_and_window(tiny, monkeypatch):
     stand_in = SimpleNamespace(flash_attn_varlen_func=varlen)
     monkeypatch.setitem(sys.modules, "flash_attn_interface", stand_in)
     assert measure(workload, {"fa3": load_peer("fa3")}, "cpu").left_out == {}
+
+
+def shrunk(workload):
+    """The same kind of batch, with few sequences, heads and tokens."""
+    return replace(
+        workload,
+        query_lengths=tuple(min(n, 40) for n in workload.query_lengths[-3:]),
+        key_lengths=tuple(600 + n % 97 for n in workload.key_lengths[-3:]),
+        shared_prefix=min(workload.shared_prefix, 512),
+        heads=4 * min(workload.kv_heads, 2),
+        kv_heads=min(workload.kv_heads, 2),
+    )
+
+
+@pytest.fixture
+def flash_attention_3(monkeypatch):
+    """A stand-in that takes FlashAttention-3's arguments, and holds the metadata to the call."""
+
+    def get_scheduler_metadata(*sizes, qkv_dtype, headdim_v, cu_seqlens_q, page_size, **mask):
+        return sizes[:6], qkv_dtype, headdim_v, cu_seqlens_q is None, page_size, mask
+
+    def with_kvcache(q, k, v, cache_seqlens, scheduler_metadata, window_size, **options):
+        (batch, pages), (_, page, kv_heads, dim) = options["page_table"].shape, k.shape
+        sizes = (batch, options["max_seqlen_q"] or q.shape[1], pages * page, q.shape[-2])
+        mask = {"causal": options["causal"], "window_size": window_size}
+        described = ((*sizes, kv_heads, dim), q.dtype, v.shape[-1], q.ndim == 4, page, mask)
+        assert scheduler_metadata == described
+        return onepass.attention(q, k, v, seqused_k=cache_seqlens, **options)
+
+    module = SimpleNamespace(
+        get_scheduler_metadata=get_scheduler_metadata, flash_attn_with_kvcache=with_kvcache
+    )
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", module)
+
+
+@pytest.mark.usefixtures("flash_attention_3")
+@pytest.mark.parametrize("name", [name for name, workload in STANDARD.items() if workload.page])
+def test_every_paged_row_is_served_and_its_check_can_fail(name):
+    workload = shrunk(STANDARD[name])
+    inputs = random_inputs(workload, "cpu")
+    check = SampledCheck(workload, inputs)
+    calls = [ours(workload), ours(workload, planned=False, batch_invariant=True)]
+    if workload.cache_dtype is None:
+        calls.append(load_peer("fa3")(workload))
+    assert [check.fault(call(inputs)) for call in calls] == [None] * len(calls)
+    assert check.fault(calls[0](replace(inputs, seqused_k=inputs.seqused_k // 2)))
+
+
+def test_only_the_prefix_shares_pages():
+    table = random_inputs(replace(STANDARD["prefix-64x8192+256"], dim=1, dim_v=1), "cpu").page_table
+    assert (table[:, :512] == table[0, :512]).all()
+    assert sorted(table.unique().tolist()) == list(range(512 + 64 * 16))
 
 
 @pytest.mark.parametrize(
