@@ -58,7 +58,7 @@ def test_the_operator_keeps_pytorchs_rules(device, return_lse):
     from onepass._adapters import torch_operator  # noqa: F401 - It registers the operator.
 
     arguments = (
-        *qkv(device), torch.bfloat16, return_lse, None, None, None, [], [False] * 14,
+        *qkv(device), torch.bfloat16, return_lse, None, None, None, [], [0] * 14,
         True, "bottom_right", *[None] * 5, 1, 0, False, None,
     )  # fmt: skip
     results = torch.library.opcheck(torch.ops.onepass.attention.default, arguments)

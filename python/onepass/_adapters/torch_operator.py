@@ -28,7 +28,7 @@ def _filled(out: Tensor | None, result: Tensor) -> Tensor:
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype, return_lse: bool, qv: Tensor | None,
     alibi_slopes: Tensor | None, sinks: Tensor | None, arrays: Sequence[Tensor],
-    given: Sequence[bool], causal: bool, align: str, left: int | None, right: int | None,
+    given: Sequence[int], causal: bool, align: str, left: int | None, right: int | None,
     chunk: int | None, scale: float | None, softcap: float | None, cp_world_size: int, cp_rank: int,
     batch_invariant: bool, max_seqlen_q: int | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
@@ -66,9 +66,9 @@ def traced_attention(
     out_dtype = q.dtype
     if out_dtype == torch.float8_e4m3fn:
         out_dtype = torch.bfloat16 if out is None else out.dtype
-    # `torch.jit.trace` takes no list that holds None.
+    # `torch.jit.trace` takes no list that holds None or a bool.
     arrays = [array for array in metadata if array is not None]
-    given = [array is not None for array in metadata]
+    given = [int(array is not None) for array in metadata]
     result, lse = _attention(
         q, k, v, out_dtype, return_lse, qv, alibi_slopes, sinks, arrays, given, causal, align,
         left, right, *others, hint,
