@@ -1,10 +1,14 @@
 #include "cuda/forward.hpp"
 
+#include <bit>
 #include <numbers>
+#include <optional>
 
+#include "core/errors.hpp"
+#include "cuda/decode_tiling.hpp"
 #include "cuda/forward_source.hpp"
 #include "cuda/gpu.hpp"
-#include "cuda/kernels/forward_params.cuh"
+#include "cuda/route.hpp"
 #include "cuda/staging.hpp"
 #include "cuda/tensor_map.hpp"
 #include "cuda/tiling.hpp"
@@ -12,10 +16,12 @@
 namespace onepass::cuda {
 namespace {
 
-ScoreParams score_params(const ScoreOptions& options, const ForwardConfig& config) {
-  const float raw_to_nats = config.softcap ? options.softcap : options.scale;
-  const float to_nats = config.alibi ? 1 : raw_to_nats;
-  return {.tanh_scale = config.softcap ? options.scale / options.softcap : 0,
+constexpr std::uintptr_t kWorkspaceAlignment = 256;
+
+ScoreParams score_params(const ScoreOptions& options, const LayerKind& layer) {
+  const float raw_to_nats = layer.softcap ? options.softcap : options.scale;
+  const float to_nats = layer.alibi ? 1 : raw_to_nats;
+  return {.tanh_scale = layer.softcap ? options.scale / options.softcap : 0,
           .bias_scale = raw_to_nats,
           .to_nats = to_nats,
           .to_bits = static_cast<float>(to_nats * std::numbers::log2e),
@@ -23,43 +29,145 @@ ScoreParams score_params(const ScoreOptions& options, const ForwardConfig& confi
           .sinks = options.sinks};
 }
 
+CacheRows cache_rows(const HeadsTensor& tensor) {
+  const HeadsView& view = tensor.view;
+  const int size = tensor.element_bytes;
+  return {.bytes = {.data = view.data,
+                    .batch_stride = view.batch_stride * size,
+                    .token_stride = view.token_stride * size,
+                    .head_stride = view.head_stride * size,
+                    .dim_stride = view.dim_stride * size},
+          .row_bytes = tensor.dim * size,
+          .element_shift = size - 1};
+}
+
+/// One call: its kernels, and its workspace, which holds staged tensors and then partial results.
+class Forward {
+ public:
+  Forward(Gpu& gpu, const Call& call, std::span<std::byte> workspace)
+      : gpu_(gpu),
+        call_(call),
+        route_(choose_route(call, gpu.multiprocessors())),
+        workspace_(round_up(std::bit_cast<std::uintptr_t>(workspace.data()), kWorkspaceAlignment)),
+        tensors_(call, route_.cache_in_place, workspace_) {
+    if (route_.decodes) {
+      decode_.emplace(call, decode_config(route_.layer, route_.cache_aligned), route_.decode_tokens,
+                      gpu.multiprocessors());
+    }
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes() const {
+    const std::size_t bytes = tensors_.bytes() + (decode_ ? decode_->workspace_bytes() : 0);
+    return bytes == 0 ? 0 : bytes + kWorkspaceAlignment;
+  }
+
+  void run(CUstream stream) const {
+    tensors_.copy_inputs(gpu_, stream);
+    if (decode_) launch_decode(*decode_, stream);
+    if (route_.prefills) launch_prefill(stream);
+    tensors_.copy_output(gpu_, stream);
+  }
+
+ private:
+  template <typename Config, typename Params>
+  void launch(const Config& config, int blocks, CUstream stream, const Params& params) const {
+    gpu_.launch(gpu_.kernel(key_of(config), [&] { return source_of(config); }),
+                {.blocks = blocks,
+                 .threads = config.threads(),
+                 .shared_bytes = kSharedBytes,
+                 .stream = stream},
+                &params);
+  }
+
+  void launch_decode(const DecodeTiling& tiling, CUstream stream) const {
+    DecodeParams params{.planner = tiling.planner,
+                        .q = tensors_.q.aligned.view,
+                        .qv = tensors_.qv.aligned.view,
+                        .k = cache_rows(tensors_.k.aligned),
+                        .v = cache_rows(tensors_.v.aligned),
+                        .out = tensors_.out.aligned.view,
+                        .lse = call_.lse,
+                        .head_dim = tensors_.q.aligned.dim,
+                        .value_dim = tensors_.out.aligned.dim,
+                        .scores = score_params(call_.scores, route_.layer),
+                        .scales = call_.scales,
+                        .partials = tiling.partials_at(workspace_ + tensors_.bytes()),
+                        .prefill_cost = tiling.prefill_cost};
+    if (tiling.splits()) params.partials.arrivals = gpu_.counters(stream) + kFirstArrivalCounter;
+    launch(tiling.config, tiling.blocks, stream, params);
+  }
+
+  void launch_prefill(CUstream stream) const {
+    const auto [config, planner] =
+        choose_tiling(call_, route_.layer, route_.decode_tokens, gpu_.multiprocessors());
+    const int items = planner.most_items();
+    const int blocks = lesser(items, gpu_.multiprocessors());
+    const BoxShape query_box{.tokens = planner.tile.slab_tokens, .heads = planner.tile.heads};
+    const auto key_map = [&](const HeadsTensor& tensor) {
+      return config.gather ? TensorMap{} : encode_tensor_map(tensor, {.tokens = config.key_rows});
+    };
+    const ForwardParams params{
+        .q = encode_tensor_map(tensors_.q.aligned, query_box),
+        .k = key_map(tensors_.k.aligned),
+        .v = key_map(tensors_.v.aligned),
+        .k_rows = cache_rows(tensors_.k.aligned),
+        .v_rows = cache_rows(tensors_.v.aligned),
+        .out = tensors_.out.aligned.view,
+        .lse = call_.lse,
+        .planner = planner,
+        .scores = score_params(call_.scores, route_.layer),
+        .most_items = items,
+        .ticket_counter = items > blocks || route_.decodes ? gpu_.counters(stream) : nullptr,
+        .beside_decode = route_.decodes};
+    launch(config, blocks, stream, params);
+  }
+
+  Gpu& gpu_;
+  const Call& call_;
+  Route route_;
+  std::uintptr_t workspace_;
+  Staging tensors_;
+  std::optional<DecodeTiling> decode_;
+};
+
 }  // namespace
 
-std::size_t forward_workspace_bytes(const Call& call) { return Staging::workspace_bytes(call); }
+std::size_t forward_workspace_bytes(Gpu& gpu, const Call& call) {
+  return Forward(gpu, call, {}).workspace_bytes();
+}
 
 void forward(Gpu& gpu, const Call& call, const Execution& execution) {
-  auto* const stream = static_cast<CUstream>(execution.stream);
-  const Staging tensors(call, execution.workspace);
-  const Tiling tiling = choose_tiling(call, gpu.multiprocessors());
-  const ForwardConfig& config = tiling.config;
-  const Planner& planner = tiling.planner;
-  CUfunction kernel = gpu.kernel(key_of(config), [&] { return source_of(config); });
+  const Forward pass(gpu, call, execution.workspace);
+  require(execution.workspace.size() >= pass.workspace_bytes(), "workspace has ",
+          execution.workspace.size(), " bytes but needs ", pass.workspace_bytes(),
+          ", as workspace_bytes() says");
+  pass.run(static_cast<CUstream>(execution.stream));
+}
 
-  const int items = planner.most_items();
-  const Launch launch{.blocks = lesser(items, gpu.multiprocessors()),
-                      .threads = config.threads(),
-                      .shared_bytes = kSharedBytes,
-                      .stream = stream};
-  const BoxShape query_box{.tokens = planner.tile.slab_tokens, .heads = planner.tile.heads};
-  const BoxShape key_box{.tokens = config.key_rows};
-  const ForwardParams params{
-      .q = encode_tensor_map(tensors.q.aligned, query_box),
-      .k = encode_tensor_map(tensors.k.aligned, key_box),
-      .v = encode_tensor_map(tensors.v.aligned, key_box),
-      .out = tensors.out.aligned.view,
-      .lse = call.lse,
-      .planner = planner,
-      .scores = score_params(call.scores, config),
-      .most_items = items,
-      .ticket_counter = items > launch.blocks ? gpu.counters(stream) : nullptr};
-
-  tensors.copy_inputs(gpu, stream);
-  gpu.launch(kernel, launch, &params);
-  tensors.copy_output(gpu, stream);
+void make_plan(Gpu& gpu, const PlanCall& call, const Execution& execution) {
+  if (call.batch.size == 0) return;
+  CUfunction kernel = gpu.kernel(kPlanKernelKey, plan_source);
+  const Launch launch{.blocks = call.batch.size,
+                      .threads = kPlanThreads,
+                      .stream = static_cast<CUstream>(execution.stream)};
+  for (const int step : {1, 2}) {
+    const PlanParams params{.batch = call.batch, .plan = call.plan, .step = step};
+    gpu.launch(kernel, launch, &params);
+  }
 }
 
 std::vector<KernelSource> forward_kernels(const LayerKind& layer) {
   std::vector<KernelSource> kernels{Staging::copy_source()};
+  if (layer.paged) kernels.push_back(plan_source());
+  const bool only_decodes = is_wide(layer) || layer.cache_dtype;
+  if (only_decodes || !layer.batch_invariant) {
+    kernels.push_back(source_of(decode_config(layer, /*aligned=*/true)));
+  }
+  const int chunk = 8 * values_per_unit(layer.cache_dtype.value_or(layer.dtype));
+  if (layer.head_dim % chunk != 0 || layer.value_dim % chunk != 0) {
+    kernels.push_back(source_of(decode_config(layer, /*aligned=*/false)));
+  }
+  if (only_decodes) return kernels;
   for (const ForwardConfig& config : forward_configs(layer)) kernels.push_back(source_of(config));
   return kernels;
 }

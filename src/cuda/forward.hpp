@@ -13,7 +13,7 @@ namespace onepass::cuda {
 
 class Gpu;
 
-[[nodiscard]] std::size_t forward_workspace_bytes(const Call& call);
+[[nodiscard]] std::size_t forward_workspace_bytes(Gpu& gpu, const Call& call);
 
 /// `gpu`'s context must be current.
 void forward(Gpu& gpu, const Call& call, const Execution& execution);

@@ -4,13 +4,18 @@
 #include <cstdint>
 
 #include "cuda/kernel_source.hpp"
+#include "cuda/kernels/decode_config.cuh"
 #include "cuda/kernels/forward_config.cuh"
 
 namespace onepass::cuda {
 
 [[nodiscard]] KernelSource source_of(const ForwardConfig& config);
+[[nodiscard]] KernelSource source_of(const DecodeConfig& config);
+[[nodiscard]] KernelSource plan_source();
 
-/// A nonzero number that differs between any two configurations.
+/// A number that differs between any two kernels.
 [[nodiscard]] std::uint64_t key_of(const ForwardConfig& config);
+[[nodiscard]] std::uint64_t key_of(const DecodeConfig& config);
+constexpr std::uint64_t kPlanKernelKey = 1;
 
 }  // namespace onepass::cuda

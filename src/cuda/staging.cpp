@@ -3,30 +3,29 @@
 #include <bit>
 #include <cstdint>
 
-#include "core/errors.hpp"
-
 namespace onepass::cuda {
 namespace {
 
-constexpr int kVectorElements = 8;
+constexpr int kVectorBytes = 16;
 constexpr std::uintptr_t kCopyAlignment = 256;
 constexpr std::uint64_t kCopyKernelKey = 0;
 
 bool is_aligned(const HeadsTensor& tensor) {
-  // A tensor map takes strides under 2^40 bytes. Its base is moved back by up to 256 tokens.
-  const auto address = std::bit_cast<std::uintptr_t>(tensor.view.data);
-  const auto fits = [](Offset stride) {
-    return stride >= 0 && stride < Offset{1} << 39 && stride % kVectorElements == 0;
+  constexpr Offset kMaxStrideBytes = Offset{1} << 40;  // Of a tensor map.
+  constexpr Offset kMaxBoxTokens = 256;                // A map's base lies one box before the data.
+  const auto fits = [&](Offset elements) {
+    return elements >= 0 && elements < kMaxStrideBytes / 2 &&
+           elements * tensor.element_bytes % kVectorBytes == 0;
   };
   const HeadsView& view = tensor.view;
-  return address % (kVectorElements * kElementBytes) == 0 && view.dim_stride == 1 &&
-         tensor.dim % kVectorElements == 0 && fits(view.head_stride) && fits(view.token_stride) &&
-         fits(view.batch_stride) &&
-         address > static_cast<std::uintptr_t>(256 * kElementBytes * view.token_stride);
+  const auto address = std::bit_cast<Offset>(view.data);
+  return address % kVectorBytes == 0 && view.dim_stride == 1 && fits(tensor.dim) &&
+         fits(view.head_stride) && fits(view.token_stride) && fits(view.batch_stride) &&
+         address > kMaxBoxTokens * tensor.element_bytes * view.token_stride;
 }
 
 HeadsTensor dense_like(HeadsTensor tensor, std::uintptr_t address) {
-  tensor.dim = round_up(tensor.dim, kVectorElements);
+  tensor.dim = round_up(tensor.dim, kVectorBytes / tensor.element_bytes);
   const Offset token_stride = Offset{tensor.heads} * tensor.dim;
   tensor.view = {.data = std::bit_cast<void*>(address),
                  .batch_stride = tensor.tokens * token_stride,
@@ -34,6 +33,21 @@ HeadsTensor dense_like(HeadsTensor tensor, std::uintptr_t address) {
                  .head_stride = tensor.dim,
                  .dim_stride = 1};
   return tensor;
+}
+
+HeadsTensor query_tensor(const Call& call, const HeadsView& view, int dim, DType dtype) {
+  const Sequences& rows = call.batch.queries;
+  return {view, call.entries(rows), rows.tokens, call.batch.heads, dim, bytes_of(dtype)};
+}
+
+HeadsTensor key_tensor(const Call& call, const HeadsView& view, int dim) {
+  const Sequences& rows = call.batch.keys;
+  return {view,
+          rows.starts ? 1 : rows.entries,
+          rows.tokens,
+          call.batch.kv_heads(),
+          dim / values_in(call.cache_dtype),
+          bytes_of(call.cache_dtype)};
 }
 
 void copy(Gpu& gpu, CUstream stream, const CopyParams& params) {
@@ -44,34 +58,25 @@ void copy(Gpu& gpu, CUstream stream, const CopyParams& params) {
 
 }  // namespace
 
-Staging::Staging(const Call& call, std::uintptr_t workspace) {
-  const std::uintptr_t start = round_up(workspace, kCopyAlignment);
-  std::uintptr_t end = start;
-  const auto stage = [&](const HeadsView& view, const Sequences& rows, int heads, int dim) {
-    const HeadsTensor tensor{view, call.entries(rows), rows.tokens, heads, dim};
-    // An empty tensor is never read, but its tensor map must still have a valid address.
+Staging::Staging(const Call& call, bool cache_in_place, std::uintptr_t workspace) {
+  const auto stage = [&](const HeadsTensor& tensor, bool in_place = false) {
+    // An empty tensor is never read, but its tensor map must still be well formed.
     if (tensor.elements() == 0) return Staged{tensor, dense_like(tensor, std::uintptr_t{1} << 40)};
-    if (is_aligned(tensor)) return Staged{tensor, tensor};
-    const HeadsTensor dense = dense_like(tensor, end);
-    end += round_up(static_cast<std::uintptr_t>(dense.elements() * kElementBytes), kCopyAlignment);
+    if (in_place || is_aligned(tensor)) return Staged{tensor, tensor};
+    const HeadsTensor dense = dense_like(tensor, workspace + bytes_);
+    bytes_ += round_up<std::uintptr_t>(dense.elements() * dense.element_bytes, kCopyAlignment);
     return Staged{tensor, dense, true};
   };
-  const Batch& batch = call.batch;
-  q = stage(call.q, batch.queries, batch.heads, call.head_dim);
-  k = stage(call.k, batch.keys, batch.kv_heads(), call.head_dim);
-  v = stage(call.v, batch.keys, batch.kv_heads(), call.value_dim);
-  out = stage(call.out, batch.queries, batch.heads, call.value_dim);
-  if (end != start) bytes_ = end - start + kCopyAlignment;
+  q = stage(query_tensor(call, call.q, call.head_dim, call.query_dtype));
+  if (call.qv.data != nullptr) qv = stage(query_tensor(call, call.qv, call.value_dim, call.dtype));
+  k = stage(key_tensor(call, call.k, call.head_dim), cache_in_place);
+  v = stage(key_tensor(call, call.v, call.value_dim), cache_in_place);
+  out = stage(query_tensor(call, call.out, call.value_dim, call.dtype));
 }
 
-Staging::Staging(const Call& call, std::span<std::byte> workspace)
-    : Staging(call, std::bit_cast<std::uintptr_t>(workspace.data())) {
-  require(workspace.size() >= bytes_, "workspace has ", workspace.size(), " bytes but needs ",
-          bytes_, ", as workspace_bytes() says");
-}
-
-std::size_t Staging::workspace_bytes(const Call& call) {
-  return Staging(call, std::uintptr_t{0}).bytes_;
+bool Staging::is_cache_aligned(const Call& call) {
+  return is_aligned(key_tensor(call, call.k, call.head_dim)) &&
+         is_aligned(key_tensor(call, call.v, call.value_dim));
 }
 
 KernelSource Staging::copy_source() {
@@ -82,7 +87,7 @@ KernelSource Staging::copy_source() {
 }
 
 void Staging::copy_inputs(Gpu& gpu, CUstream stream) const {
-  for (const Staged* input : {&q, &k, &v}) {
+  for (const Staged* input : {&q, &qv, &k, &v}) {
     if (input->is_copy) copy(gpu, stream, {.to = input->aligned, .from = input->callers});
   }
 }

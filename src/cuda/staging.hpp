@@ -3,7 +3,7 @@
 #pragma once
 
 #include <cstddef>
-#include <span>
+#include <cstdint>
 
 #include "core/call.hpp"
 #include "cuda/gpu.hpp"
@@ -20,24 +20,26 @@ class Staging {
     bool is_copy = false;
   };
 
-  [[nodiscard]] static std::size_t workspace_bytes(const Call& call);
   [[nodiscard]] static KernelSource copy_source();
+  [[nodiscard]] static bool is_cache_aligned(const Call& call);
 
-  /// Refuses a workspace that is too small.
-  Staging(const Call& call, std::span<std::byte> workspace);
+  /// Lays the copies out from `workspace` on, which is a multiple of 256. K and V are never copied
+  /// if `cache_in_place`.
+  Staging(const Call& call, bool cache_in_place, std::uintptr_t workspace);
+
+  /// The workspace that the copies take, a multiple of 256.
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
   void copy_inputs(Gpu& gpu, CUstream stream) const;
   void copy_output(Gpu& gpu, CUstream stream) const;
 
   Staged q;
+  Staged qv;
   Staged k;
   Staged v;
   Staged out;
 
  private:
-  /// Lays the copies out from `workspace` on.
-  Staging(const Call& call, std::uintptr_t workspace);
-
   std::size_t bytes_ = 0;
 };
 

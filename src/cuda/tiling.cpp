@@ -7,6 +7,8 @@
 #include <optional>
 #include <utility>
 
+#include "cuda/decode_tiling.hpp"
+
 namespace onepass::cuda {
 namespace {
 
@@ -31,6 +33,8 @@ std::optional<ForwardConfig> fit(const LayerKind& layer, int slabs) {
                        .value_dim = round_up(layer.value_dim, 8),
                        .softcap = layer.softcap,
                        .alibi = layer.alibi,
+                       .gather = layer.paged || layer.batch_invariant,
+                       .invariant = layer.batch_invariant,
                        .slabs = slabs,
                        .overlap = slabs < 4};
   while (!fits(config)) {
@@ -49,11 +53,6 @@ std::optional<ForwardConfig> fit(const LayerKind& layer, int slabs) {
   return config;
 }
 
-/// The mean length of a sequence, as far as the host knows it.
-int typical_tokens(const Batch& batch, const Sequences& sequences) {
-  return sequences.starts ? ceil_div(sequences.tokens, greater(batch.size, 1)) : sequences.tokens;
-}
-
 /// How many query heads share a tile. A count that does not divide a slab leaves rows spare, so it
 /// is taken only where the queries are too few to fill the slabs anyway.
 int heads_in_tile(const Batch& batch) {
@@ -69,10 +68,8 @@ int heads_in_tile(const Batch& batch) {
 /// What the host can tell of a call's work without reading a length.
 class Workload {
  public:
-  Workload(const Call& call, int multiprocessors)
-      : multiprocessors_(multiprocessors), heads_(heads_in_tile(call.batch)) {
-    const Batch& batch = call.batch;
-    const Visibility& mask = call.visibility;
+  Workload(const Batch& batch, const Visibility& mask, int multiprocessors)
+      : multiprocessors_(multiprocessors), heads_(heads_in_tile(batch)) {
     const int queries = greater(typical_tokens(batch, batch.queries), 1);
     const int keys = lesser(typical_tokens(batch, batch.keys), kMaxTokens / mask.world_size);
     const Sequence typical{.queries = {.length = queries},
@@ -114,14 +111,19 @@ class Workload {
 
 }  // namespace
 
-Tiling choose_tiling(const Call& call, int multiprocessors) {
-  // The softmax needs a positive scale. ALiBi's kernel applies the scale first, so it takes any.
-  const LayerKind layer{.dtype = call.dtype,
-                        .head_dim = call.head_dim,
-                        .value_dim = call.value_dim,
-                        .softcap = call.scores.softcap > 0,
-                        .alibi = call.scores.alibi_slopes || call.scores.scale <= 0};
-  const Workload workload(call, multiprocessors);
+int typical_tokens(const Batch& batch, const Sequences& sequences) {
+  return sequences.starts ? ceil_div(sequences.tokens, greater(batch.size, 1)) : sequences.tokens;
+}
+
+Tiling choose_tiling(const Call& call, const LayerKind& layer, int decode_tokens,
+                     int multiprocessors) {
+  // Beside the decode kernel, most sequences and about half of the multiprocessors are that one's.
+  Batch batch = call.batch;
+  if (decode_tokens > 0) {
+    batch.queries.tokens = likely_longest_query(call);
+    batch.size = 1;
+  }
+  const Workload workload(batch, call.visibility, multiprocessors / (decode_tokens > 0 ? 2 : 1));
   ForwardConfig best;
   double best_time = HUGE_VAL;
   for (const int slabs : kSlabCounts) {
@@ -129,6 +131,7 @@ Tiling choose_tiling(const Call& call, int multiprocessors) {
     if (!config || workload.time_with(*config) >= best_time) continue;
     best = *config;
     best_time = workload.time_with(best);
+    if (layer.batch_invariant) break;
   }
   // Only items of unequal cost gain from being sorted over many heads.
   const Planner planner{
@@ -137,7 +140,8 @@ Tiling choose_tiling(const Call& call, int multiprocessors) {
       .tile = {.heads = workload.heads(),
                .slab_tokens = kSlabRows / workload.heads(),
                .slabs = best.slabs},
-      .section_items = workload.skewed() ? 2 * multiprocessors : multiprocessors / 2};
+      .section_items = workload.skewed() ? 2 * multiprocessors : multiprocessors / 2,
+      .min_tokens = decode_tokens + 1};
   return {.config = best, .planner = planner};
 }
 
@@ -145,6 +149,7 @@ std::vector<ForwardConfig> forward_configs(const LayerKind& layer) {
   std::vector<ForwardConfig> configs;
   for (const int slabs : kSlabCounts) {
     if (const auto config = fit(layer, slabs)) configs.push_back(*config);
+    if (layer.batch_invariant && !configs.empty()) break;
   }
   return configs;
 }

@@ -15,7 +15,12 @@ struct Tiling {
   Planner planner;
 };
 
-[[nodiscard]] Tiling choose_tiling(const Call& call, int multiprocessors);
+/// For the segments of `call` that have more than `decode_tokens` query rows.
+[[nodiscard]] Tiling choose_tiling(const Call& call, const LayerKind& layer, int decode_tokens,
+                                   int multiprocessors);
+
+/// The mean length of a sequence, as far as the host knows it.
+[[nodiscard]] int typical_tokens(const Batch& batch, const Sequences& sequences);
 
 [[nodiscard]] std::vector<ForwardConfig> forward_configs(const LayerKind& layer);
 

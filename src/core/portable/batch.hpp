@@ -29,21 +29,22 @@ struct Sequences {
 
   /// Lengths on a GPU cannot be validated, so they are clamped: a span never leaves its tensor.
   constexpr Span operator[](int sequence) const {
-    Span span{.batch = sequence, .length = tokens, .capacity = tokens};
-    if (starts) {
-      const int begin = start(sequence);
-      const int rows = greater(start(sequence + 1) - begin, 0);
-      span = {.first_row = begin, .length = rows, .capacity = rows};
-    }
-    if (used) span.length = used.clamped_at(sequence, span.capacity);
-    if (batch_indices) span.batch = batch_indices.clamped_at(sequence, entries - 1);
-    if (left_padding) {
-      const int padding = left_padding.clamped_at(sequence, span.length);
-      span.first_row += padding;
-      span.length -= padding;
-      span.capacity -= padding;
-    }
-    return span;
+    const int first = starts.low_word(sequence, 0);
+    const int next = starts.low_word(sequence + 1, tokens);
+    const int used_rows = used.low_word(sequence, tokens);
+    const int entry = batch_indices.low_word(sequence, sequence);
+    const int skipped = left_padding.low_word(sequence, 0);
+
+    const int begin = clamped(first, 0, tokens);
+    const int capacity = clamped(next, begin, tokens) - begin;
+    const int length = clamped(used_rows, 0, capacity);
+    const int padding = clamped(skipped, 0, length);
+    return {.batch = starts          ? 0
+                     : batch_indices ? clamped(entry, 0, entries - 1)
+                                     : sequence,
+            .first_row = begin + padding,
+            .length = length - padding,
+            .capacity = capacity - padding};
   }
 
   /// Whether finding a span reads memory.
@@ -111,9 +112,9 @@ struct Batch {
 
   [[nodiscard]] constexpr Span query_span(int segment) const {
     if (segment < size) return queries[segment];
-    if (segment == size) return {.capacity = queries.start(0)};
-    const int end = queries.start(size);
-    return {.first_row = end, .capacity = queries.tokens - end};
+    const int edge = queries.start(segment == size ? 0 : size);
+    if (segment == size) return {.capacity = edge};
+    return {.first_row = edge, .capacity = queries.tokens - edge};
   }
 
   constexpr Sequence operator[](int segment) const {

@@ -36,12 +36,13 @@ struct Planner {
   Visibility visibility;
   TileShape tile;
   int section_items = 1;  ///< A section is the fewest columns that hold this many items.
+  int min_tokens = 0;     ///< Packed segments with fewer query rows are left to another kernel.
 
   [[nodiscard]] constexpr int runs() const { return batch.queries.starts ? batch.segments() : 1; }
 
   [[nodiscard]] constexpr int items_in(int run) const {
     const int rows = batch.queries.starts ? batch.query_span(run).capacity : batch.queries.tokens;
-    return tile.slabs.pieces(tile.slab_tokens.pieces(rows)) * columns();
+    return rows < min_tokens ? 0 : tile.slabs.pieces(tile.slab_tokens.pieces(rows)) * columns();
   }
 
   /// A bound on the items of all runs that reads no length. It is exact for a dense batch.

@@ -27,6 +27,7 @@ class PrefixPlan {
   /// Arrays of one word for each sequence, after one that says whether there is any group.
   enum Field : unsigned char {
     kGroupOf,  // By sequence: its group, or -1.
+    kPlace,    // By sequence: where it is in the list of members.
     kMember,   // The members of all groups, one group after another.
     kSource,   // By group, as the fields of `PrefixGroup`. Most groups have no members.
     kKeys,

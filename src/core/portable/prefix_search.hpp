@@ -97,6 +97,7 @@ class PrefixSearch {
     }
     plan_.set_group(sequence, group);
     plan_.at(Plan::kGroupOf, sequence) = shares ? first : -1;
+    plan_.at(Plan::kPlace, sequence) = place;
     if (shares) plan_.at(Plan::kMember, place) = sequence;
   }
 

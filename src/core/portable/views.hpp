@@ -34,10 +34,17 @@ struct IndexView {
     return static_cast<const int*>(data)[index * stride];
   }
 
+  /// The entry's low 32 bits, or `fallback` if there is no vector. Valid entries fit them, and the
+  /// callers clamp all others. It has no branch on the type, so several loads can be under way.
+  [[nodiscard]] constexpr int low_word(int index, int fallback = 0) const {
+    using Word = int __attribute__((may_alias));
+    const Offset words = dtype == DType::kInt64 ? 2 * stride : stride;
+    return data != nullptr ? static_cast<const Word*>(data)[index * words] : fallback;
+  }
+
   /// The entry, forced to lie from 0 to `high`. Values on a GPU cannot be validated.
   [[nodiscard]] constexpr int clamped_at(int index, int high) const {
-    if (dtype == DType::kInt64) return static_cast<int>(clamped<Offset>((*this)[index], 0, high));
-    return clamped(static_cast<int>((*this)[index]), 0, high);
+    return clamped(low_word(index), 0, high);
   }
 };
 
@@ -64,9 +71,13 @@ struct PerHeadView {
 
   constexpr explicit operator bool() const { return data != nullptr; }
 
+  [[nodiscard]] constexpr float float32_at(int sequence, int head) const {
+    return static_cast<const float*>(data)[sequence * sequence_stride + head * head_stride];
+  }
+
   [[nodiscard]] constexpr float at(int sequence, int head) const {
+    if (dtype == DType::kFloat32) return float32_at(sequence, head);
     const Offset index = sequence * sequence_stride + head * head_stride;
-    if (dtype == DType::kFloat32) return static_cast<const float*>(data)[index];
     const unsigned short bits = static_cast<const unsigned short*>(data)[index];
     return dtype == DType::kBFloat16 ? widen_bfloat16(bits) : widen_float16(bits);
   }

@@ -27,6 +27,8 @@ struct ForwardConfig {
   int value_dim = 0;  ///< A multiple of 8.
   bool softcap = false;
   bool alibi = false;
+  bool gather = false;     ///< K and V are copied row by row, as pages need.
+  bool invariant = false;  ///< Blocks lie on a fixed grid, and the softmax follows true maxima.
 
   int slabs = 2;       ///< Warpgroups that multiply. One more loads.
   int key_rows = 128;  ///< Keys in a block, a multiple of 16.

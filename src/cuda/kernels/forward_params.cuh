@@ -21,10 +21,19 @@ struct ScoreParams {
   PerHeadView sinks;
 };
 
+/// K or V, for the loaders that gather it row by row.
+struct CacheRows {
+  HeadsView bytes;  ///< Its strides count bytes.
+  int row_bytes = 0;
+  int element_shift = 0;  ///< 1 for elements of two bytes, or 0.
+};
+
 struct ForwardParams {
   TensorMap q;
   TensorMap k;
   TensorMap v;
+  CacheRows k_rows;  ///< In place of the maps, if the kernel gathers.
+  CacheRows v_rows;
   HeadsView out;
   HeadsView lse;
   Planner planner;
@@ -32,6 +41,9 @@ struct ForwardParams {
   int most_items = 0;  ///< `planner.most_items()`.
   /// Zero before and after the kernel. Null if no block can get a second item.
   unsigned* ticket_counter = nullptr;
+  /// The kernel before this one is the decode kernel of the same call. This one then need not wait
+  /// for it, but its blocks start only as multiprocessors fall free.
+  bool beside_decode = false;
 };
 
 }  // namespace onepass::cuda

@@ -1,4 +1,4 @@
-// A tensor of 16-bit elements with its shape. The host includes this file too.
+// A tensor with its shape. The host includes this file too.
 #pragma once
 
 #include "core/portable/views.hpp"
@@ -13,6 +13,7 @@ struct HeadsTensor {
   int tokens = 0;
   int heads = 0;
   int dim = 0;
+  int element_bytes = kElementBytes;  ///< 1 or 2.
 
   [[nodiscard]] constexpr Offset elements() const { return Offset{entries} * tokens * heads * dim; }
 };

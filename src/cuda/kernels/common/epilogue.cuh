@@ -6,6 +6,25 @@
 
 namespace onepass::cuda {
 
+struct ClosedRow {
+  float factor;  ///< What the summed output must be multiplied by.
+  float lse;
+};
+
+/// Adds the head's sink to a row whose probabilities against `reference` sum to `total`.
+inline ClosedRow close_row(const ScoreParams& options, int head, float reference, float total) {
+  ClosedRow row{.factor = reciprocal(total),
+                .lse = fused(reference, options.to_nats, binary_log(total) * kLn2)};
+  if (total == 0) row = {.factor = 0, .lse = -kInfinity};
+  if (!options.sinks) return row;
+  const float sink = options.sinks.at(0, head);
+  if (sink == -kInfinity) return row;
+  const float smaller_share = power_of_two(-magnitude(row.lse - sink) * (1 / kLn2));
+  return {
+      .factor = row.factor * (row.lse < sink ? smaller_share : 1) * reciprocal(1 + smaller_share),
+      .lse = maximum(row.lse, sink) + binary_log(1 + smaller_share) * kLn2};
+}
+
 /// Writes LSE, and returns what the summed output must be multiplied by.
 inline PerRow<float> close_softmax(const Softmax& softmax, const ForwardParams& params,
                                    const WorkItem& item, const Slab& slab) {
@@ -16,21 +35,10 @@ inline PerRow<float> close_softmax(const Softmax& softmax, const ForwardParams& 
   const PerRow<float>& sums = softmax.partial_sums();
   const float pair_total = sums.pick(half) + from_lane_xor(sums.pick(1 - half), 1);
   const float total = pair_total + from_lane_xor(pair_total, 2);
-  const bool blind = total == 0 || row.query >= span.length;
-  float factor = blind ? 0 : reciprocal(total);
-
-  if (params.scores.sinks || params.lse.data != nullptr) {
-    float lse = softmax.references().pick(half) * params.scores.to_nats + binary_log(total) * kLn2;
-    if (blind) lse = -kInfinity;
-    const float sink = params.scores.sinks ? params.scores.sinks.at(0, row.head) : -kInfinity;
-    if (sink != -kInfinity) {
-      const float smaller_share = power_of_two(-magnitude(lse - sink) * (1 / kLn2));
-      factor *= (lse < sink ? smaller_share : 1) * reciprocal(1 + smaller_share);
-      lse = maximum(lse, sink) + binary_log(1 + smaller_share) * kLn2;
-    }
-    if (params.lse.data != nullptr && row.query < slab.queries.end && lane_in_quad() < 2) {
-      *params.lse.row<float>(span.batch, span.first_row + row.query, row.head) = lse;
-    }
+  const auto [factor, lse] = close_row(params.scores, row.head, softmax.references().pick(half),
+                                       row.query < span.length ? total : 0);
+  if (params.lse.data != nullptr && row.query < slab.queries.end && lane_in_quad() < 2) {
+    *params.lse.row<float>(span.batch, span.first_row + row.query, row.head) = lse;
   }
   const PerRow<float> own_first{{factor, from_lane_xor(factor, 1)}};
   return {{own_first.pick(half), own_first.pick(1 - half)}};

@@ -11,14 +11,6 @@ namespace onepass::cuda {
 constexpr int kWarpRows = 16;
 constexpr int kStepDepth = 16;  ///< The depth of one matrix instruction.
 
-/// Calls `body(0)` to `body(kCount - 1)`, unrolled: an index known only at run time would move a
-/// register array to memory.
-template <int kCount, typename Body>
-void unrolled(Body body) {
-#pragma unroll
-  for (int index = 0; index < kCount; ++index) body(index);
-}
-
 /// One value for each of the thread's two rows.
 template <typename T>
 struct PerRow {
@@ -38,9 +30,12 @@ auto per_row(Function of_half) {
 
 inline int lane_in_quad() { return thread_index() & 3; }
 
+/// The thread's row among the 16 of its warp.
+inline int row_in_warp(int half) { return (lane_index() >> 2) + 8 * half; }
+
 /// The thread's row among the 64 of its warpgroup.
 inline int row_in_slab(int half) {
-  return (thread_index() >> 5 & 3) * kWarpRows + (lane_index() >> 2) + 8 * half;
+  return (thread_index() >> 5 & 3) * kWarpRows + row_in_warp(half);
 }
 
 inline float quad_maximum(float value) {

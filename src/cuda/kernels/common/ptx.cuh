@@ -9,6 +9,14 @@ namespace onepass::cuda {
 constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000U);
 constexpr float kLn2 = 0.693147180559945F;
 
+/// Calls `body(0)` to `body(kCount - 1)`, unrolled: an index known only at run time would move a
+/// register array to memory.
+template <int kCount, typename Body>
+void unrolled(Body body) {
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) body(index);
+}
+
 // Threads and warps.
 
 inline int thread_index() {
@@ -40,6 +48,15 @@ inline int from_lane(int value, int lane) {
   return value;
 }
 
+inline const char* from_lane(const char* pointer, int lane) {
+  asm volatile(
+      "{ .reg .b32 a, b; mov.b64 {a, b}, %0; shfl.sync.idx.b32 a, a, %1, 31, -1;"
+      "  shfl.sync.idx.b32 b, b, %1, 31, -1; mov.b64 %0, {a, b}; }"
+      : "+l"(pointer)
+      : "r"(lane));
+  return pointer;
+}
+
 /// Tells the compiler that all lanes hold the same value. What follows from it can then live in
 /// the warp's uniform registers, and branches on it cannot diverge.
 inline int uniform(int value) { return from_lane(value, 0); }
@@ -60,6 +77,30 @@ inline bool any_lane(bool vote) {
 
 inline int sum_of_lanes(int value) {
   asm volatile("redux.sync.add.s32 %0, %0, -1;" : "+r"(value));
+  return value;
+}
+
+inline int least_of_lanes(int value) {
+  asm volatile("redux.sync.min.s32 %0, %0, -1;" : "+r"(value));
+  return value;
+}
+
+/// The sum over this lane and those before it, but no more than `limit`.
+inline int running_sum_of_lanes(int value, int limit) {
+#pragma unroll
+  for (int step = 1; step < kWarpThreads; step *= 2) {
+    const unsigned before = from_lane(value, lane_index() - step);
+    if (lane_index() >= step) value = static_cast<int>(lesser<unsigned>(value + before, limit));
+  }
+  return value;
+}
+
+/// What the block wrote before is visible to whoever adds later, and the reverse.
+inline unsigned fetch_and_add_in_order(unsigned* counter, unsigned value) {
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %0;"
+               : "+r"(value)
+               : "l"(counter)
+               : "memory");
   return value;
 }
 
@@ -111,6 +152,12 @@ inline float rounded_product(float a, float b) {
   return a;
 }
 
+/// `a * b + c` with one rounding, whichever way the compiler would have fused it.
+inline float fused(float a, float b, float c) {
+  asm("fma.rn.f32 %0, %0, %1, %2;" : "+f"(a) : "f"(b), "f"(c));
+  return a;
+}
+
 /// A word with its lowest `count` bits set. Any count is allowed.
 inline unsigned low_bits(int count) {
   unsigned bits;
@@ -142,6 +189,15 @@ inline unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+inline int fetch_and_increment_shared(int* counter) {
+  int old;
+  asm volatile("atom.shared.add.s32 %0, [%1], 1;"
+               : "=r"(old)
+               : "r"(shared_address(counter))
+               : "memory");
+  return old;
+}
+
 /// Stores if `enabled`, without a branch.
 inline void store_global(void* to, const Words<2>& w, bool enabled) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(
@@ -160,6 +216,15 @@ inline void store_global(void* to, const Words<4>& w, bool enabled) {
 inline Words<4> load_matrices(unsigned row_address) {
   Words<4> m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.word[0]), "=r"(m.word[1]), "=r"(m.word[2]), "=r"(m.word[3])
+               : "r"(row_address)
+               : "memory");
+  return m;
+}
+
+inline Words<4> load_matrices_transposed(unsigned row_address) {
+  Words<4> m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m.word[0]), "=r"(m.word[1]), "=r"(m.word[2]), "=r"(m.word[3])
                : "r"(row_address)
                : "memory");

@@ -9,11 +9,18 @@ namespace onepass::cuda {
 /// One warpgroup's share of a work item.
 struct Slab {
   Range queries;
-  /// How many of the item's keys, from the first, it must visit. It is at least 1 unless there are
-  /// no queries, so that rows without keys are written too.
+  /// How many keys, from the item's first block on, it must visit. It is at least 1 unless there
+  /// are no queries, so that rows without keys are written too.
   int keys = 0;
   Range unmasked_blocks;  ///< All rows see all keys of these.
 };
+
+/// An item's blocks start at its first key, or on a fixed grid if its bits must not depend on it.
+template <ForwardConfig kConfig>
+int first_key_of(const WorkItem& item, int block) {
+  const int skew = kConfig.invariant ? item.keys.begin % kConfig.key_rows : 0;
+  return item.keys.begin - skew + block * kConfig.key_rows;
+}
 
 struct Row {
   int query;  ///< Past the slab's last if the row is spare.

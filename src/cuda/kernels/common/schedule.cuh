@@ -7,8 +7,8 @@
 namespace onepass::cuda {
 
 /// A ticket is an item's number, counted over all runs. A block's first ticket is its own index,
-/// and it draws one more from the counter for each item that it works on. One whole warp calls
-/// these functions.
+/// unless it may start late, and it draws one more from the counter for each item that it works on.
+/// One whole warp calls these functions.
 class Schedule {
  public:
   explicit Schedule(const ForwardParams& params) : params_(params) {
@@ -16,13 +16,14 @@ class Schedule {
       window_ = 0;
       run_end_ = params.most_items;
     }
+    if (params.beside_decode) draw();
   }
 
   /// Finds the run that holds the ticket. Returns false if the ticket is past the last item.
   /// Tickets only grow, so a block reads through the lengths once, a window of 32 runs at a time.
   [[nodiscard]] bool seek() {
     const Planner& planner = params_.planner;
-    ticket_ = uniform(drawn_) + block_count();
+    ticket_ = uniform(drawn_) + dealt();
 #pragma unroll 1
     while ((runs_passed_ = sum_of_lanes(run_end_ <= ticket_ ? 1 : 0)) == kWarpThreads) {
       window_begin_ = from_lane(run_end_, kWarpThreads - 1);
@@ -49,8 +50,9 @@ class Schedule {
     }
   }
 
-  /// Requires that `seek` returned false. There are as many draws as items, so a block can tell
-  /// that its draw was the last of the whole grid, and that the counter is free to be cleared.
+  /// Requires that `seek` returned false. Each block ends on one ticket past the items, so a block
+  /// can tell that its draw was the last of the whole grid, and that the counter is free to be
+  /// cleared.
   void finish() const {
     const int items = window_begin_;
     if (params_.ticket_counter != nullptr && ticket_ == block_count() + items - 1) {
@@ -61,17 +63,12 @@ class Schedule {
  private:
   /// The ticket after each lane's run. Bad lengths could make any number of items, so it saturates.
   [[nodiscard]] int running_sum(int items) const {
-    const auto add = [&](unsigned a, unsigned b) {
-      return static_cast<int>(lesser<unsigned>(a + b, params_.most_items));
-    };
-    int sum = items;
-#pragma unroll
-    for (int step = 1; step < kWarpThreads; step *= 2) {
-      const int before = from_lane(sum, lane_index() - step);
-      if (lane_index() >= step) sum = add(sum, before);
-    }
-    return add(window_begin_, sum);
+    const unsigned sum = running_sum_of_lanes(items, params_.most_items);
+    return static_cast<int>(lesser<unsigned>(window_begin_ + sum, params_.most_items));
   }
+
+  /// The tickets that blocks start with.
+  [[nodiscard]] int dealt() const { return params_.beside_decode ? 0 : block_count(); }
 
   const ForwardParams& params_;
   int drawn_ = block_index() - block_count();  ///< From the counter, in lane 0.

@@ -5,13 +5,13 @@
 
 namespace onepass::cuda {
 
-/// Sets to -inf each score whose column is outside its row's range. It selects and does not add, so
-/// a hidden score may be anything.
+/// Sets to -inf each score of one row whose key is not in `keys`. It selects and does not add, so a
+/// hidden score may be anything.
 template <int kKeys>
-void hide_outside(Accumulator<kKeys>& scores, int half, Range columns) {
+void hide_outside(Accumulator<kKeys>& scores, int half, Range keys, int first_key) {
   using Scores = Accumulator<kKeys>;
-  const int begin = Scores::slots_before(columns.begin);
-  const int end = Scores::slots_before(columns.end);
+  const int begin = Scores::slots_before(keys.begin - first_key);
+  const int end = Scores::slots_before(keys.end - first_key);
   // One instruction turns a byte of this word into predicates, which halves the cost of comparing.
   unrolled<ceil_div(Scores::kSlots, 32)>([&](int word) {
     const unsigned visible = low_bits(end - 32 * word) & ~low_bits(begin - 32 * word);
@@ -22,15 +22,37 @@ void hide_outside(Accumulator<kKeys>& scores, int half, Range columns) {
   });
 }
 
-/// scores = scale * scores - slope * |position - column|.
 template <int kKeys>
-void add_alibi(Accumulator<kKeys>& scores, int half, float scale, float slope, int position) {
+void cap(Accumulator<kKeys>& scores, const ScoreParams& options) {
+  scores.for_each([&](float& x, int, int) { x = hyperbolic_tangent(x * options.tanh_scale); });
+}
+
+struct AlibiRow {
+  float slope = 0;
+  int position = 0;
+};
+
+inline AlibiRow alibi_of(const ScoreParams& options, const Visibility& visibility,
+                         const Sequence& sequence, int query, int head) {
+  const bool has_slope = options.alibi_slopes && sequence.keys.length > 0;
+  return {.slope = has_slope ? options.alibi_slopes.at(sequence.index, head) : 0.0F,
+          .position = visibility.position(sequence, query)};
+}
+
+/// Takes one row's scores to nats, and subtracts the slope times each key's distance.
+template <int kKeys>
+void add_alibi(Accumulator<kKeys>& scores, int half, const ScoreParams& options,
+               const Visibility& visibility, AlibiRow row, int first_key) {
   using Scores = Accumulator<kKeys>;
-  const auto distance = static_cast<float>(position - Scores::first_column());
+  const auto spacing = static_cast<float>(visibility.world_size);
+  const float first_distance =
+      static_cast<float>(row.position - visibility.rank -
+                         Offset{first_key + Scores::first_column()} * visibility.world_size);
   unrolled<Scores::kSlots>([&](int slot) {
-    const float bias =
-        slope * magnitude(distance - static_cast<float>(Scores::column_offset(slot)));
-    scores.at(half, slot) = scores.at(half, slot) * scale - bias;
+    const float distance =
+        first_distance - static_cast<float>(Scores::column_offset(slot)) * spacing;
+    scores.at(half, slot) = fused(scores.at(half, slot), options.bias_scale,
+                                  -rounded_product(row.slope, magnitude(distance)));
   });
 }
 
@@ -38,32 +60,24 @@ void add_alibi(Accumulator<kKeys>& scores, int half, float scale, float slope, i
 template <ForwardConfig kConfig, int kKeys>
 void finish_scores(Accumulator<kKeys>& scores, const ForwardParams& params, const WorkItem& item,
                    const Slab& slab, int block, bool masked) {
-  const ScoreParams& options = params.scores;
   const Visibility& visibility = params.planner.visibility;
-
-  if constexpr (kConfig.softcap) {
-    scores.for_each([&](float& x, int, int) { x = hyperbolic_tangent(x * options.tanh_scale); });
-  }
+  if constexpr (kConfig.softcap) cap(scores, params.scores);
   if constexpr (kConfig.alibi) {
     unrolled<2>([&](int half) {
       const Row row = row_of(params, item, slab, half);
-      const float slope = options.alibi_slopes && !item.keys.empty()
-                              ? options.alibi_slopes.at(item.sequence.index, row.head)
-                              : 0.0F;
-      add_alibi(scores, half, options.bias_scale, slope,
-                visibility.position(item.sequence, row.query) - item.keys.begin -
-                    block * kConfig.key_rows);
+      add_alibi(scores, half, params.scores, visibility,
+                alibi_of(params.scores, visibility, item.sequence, row.query, row.head),
+                first_key_of<kConfig>(item, block));
     });
   }
   if (masked) {
-    const int first_key = item.keys.begin + block * kConfig.key_rows;
     // Spare and padding rows copy the last real row. Their results are dropped, and a row without
     // keys would hold its whole warp to true maxima.
     const int last_query = lesser(slab.queries.end, item.sequence.queries.length) - 1;
     unrolled<2>([&](int half) {
       const int query = lesser(row_of(params, item, slab, half).query, last_query);
-      const Range keys = visibility.keys_of(item.sequence, query);
-      hide_outside(scores, half, {.begin = keys.begin - first_key, .end = keys.end - first_key});
+      hide_outside(scores, half, visibility.keys_of(item.sequence, query),
+                   first_key_of<kConfig>(item, block));
     });
   }
 }

@@ -15,6 +15,16 @@ struct alignas(1024) SharedTile {
 
   Words<4> chunks[kPanels][kRows][8];
 
+  /// `kWidth` columns from `first` on, which is a multiple of 64.
+  template <int kWidth>
+  [[nodiscard]] const SharedTile<kRows, kWidth>& columns(unsigned first) const {
+    return reinterpret_cast<const SharedTile<kRows, kWidth>&>(chunks[first / kPanelColumns]);
+  }
+
+  [[nodiscard]] Words<4>& chunk_at(unsigned row, unsigned chunk) {
+    return chunks[chunk / 8][row][(chunk ^ row) % 8];
+  }
+
   /// One warp sets every element to zero.
   void clear() {
 #pragma unroll 1

@@ -60,6 +60,21 @@ class Softmax {
     return true;
   }
 
+  /// Turns any block into probabilities against the true maxima, and returns what the output summed
+  /// so far must be multiplied by. A row's bits then depend on no other row.
+  template <int kKeys>
+  [[nodiscard]] PerRow<float> follow(Accumulator<kKeys>& scores) {
+    PerRow<float> factor;
+    const PerRow<float> added = exponentiate(scores, follow_maxima(scores, factor));
+    unrolled<2>([&](int half) { sum_[half] = fused(sum_[half], factor[half], added[half]); });
+    return factor;
+  }
+
+  [[nodiscard]] float row_sum(int half) const {
+    const float pair = sum_[half] + from_lane_xor(sum_[half], 1);
+    return pair + from_lane_xor(pair, 2);
+  }
+
   /// A row's denominator is the sum of these over its quad, times `2^(reference * to_bits)`.
   [[nodiscard]] const PerRow<float>& partial_sums() const { return sum_; }
   [[nodiscard]] const PerRow<float>& references() const { return reference_; }
@@ -103,8 +118,13 @@ class Softmax {
     });
     careful_blocks_ = greater(careful_blocks_ - 1, any_lane(blind || huge) ? 1 : 0);
     if (any_lane(huge)) [[unlikely]] {
+      // Those rows subtract first, which is exact.
+      unrolled<2>([&](int half) {
+        const bool is_huge = magnitude(offset[half]) > kOffsetLimit;
+        base[half] = is_huge ? base[half] : 0;
+        offset[half] = is_huge ? 0 : offset[half];
+      });
       scores.for_each([&](float& x, int half, int) { x -= base[half]; });
-      offset = {};
     }
     return offset;
   }
@@ -124,7 +144,7 @@ class Softmax {
   }
 
   float to_bits_;
-  PerRow<float> reference_{};
+  PerRow<float> reference_{{-kInfinity, -kInfinity}};
   PerRow<float> sum_{};     ///< Of this thread's probabilities.
   int careful_blocks_ = 0;  ///< Blocks still to be taken against true maxima.
   int next_penalty_ = 0;

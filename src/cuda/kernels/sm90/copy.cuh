@@ -18,11 +18,18 @@ extern "C" __global__ __launch_bounds__(kCopyThreads) void onepass_copy(const Co
     const auto head = static_cast<int>(row % to.heads);
     const auto token = static_cast<int>(row / to.heads % to.tokens);
     const auto entry = static_cast<int>(row / to.heads / to.tokens);
-    const auto* source = from.view.row<unsigned short>(entry, token, head);
-    auto* target = to.view.row<unsigned short>(entry, token, head);
-    for (int column = lane_index(); column < to.dim; column += kWarpThreads) {
-      target[column * to.view.dim_stride] =
-          column < from.dim ? source[column * from.view.dim_stride] : 0;
+    const auto copy_row = [&]<typename Element>(Element zero) {
+      const auto* source = from.view.row<Element>(entry, token, head);
+      auto* target = to.view.row<Element>(entry, token, head);
+      for (int column = lane_index(); column < to.dim; column += kWarpThreads) {
+        target[column * to.view.dim_stride] =
+            column < from.dim ? source[column * from.view.dim_stride] : zero;
+      }
+    };
+    if (to.element_bytes == 1) {
+      copy_row(char{});
+    } else {
+      copy_row(short{});
     }
   }
 }

@@ -16,16 +16,16 @@ void produce(SharedState<kConfig>& shared, const ForwardParams& params, int warp
   } else if (warp == 1) {
     load_queries(shared, params);
   } else if (warp == 2) {
-    load_blocks(shared, shared.keys(), params.k, &shared.item_wanted);
+    load_blocks(shared, params, shared.keys(), params.k, params.k_rows, &shared.item_wanted);
   } else {
-    load_blocks(shared, shared.values(), params.v, nullptr);
+    load_blocks(shared, params, shared.values(), params.v, params.v_rows, nullptr);
   }
 }
 
 template <ForwardConfig kConfig>
 void consume(SharedState<kConfig>& shared, const ForwardParams& params, int warpgroup) {
   PrefillLoop<kConfig> prefill(shared, params, warpgroup);
-  wait_for_previous_kernel();
+  wait_for_inputs(params);
   for_each_assignment(shared, [&](const auto& work) { prefill.run(work); });
 }
 

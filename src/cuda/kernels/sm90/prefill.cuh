@@ -65,10 +65,10 @@ class PrefillLoop {
     Operand<kKeys> probabilities = first_block<kKeys>();
     while (--block_ >= 0) {
       Accumulator<kKeys> scores;
-      keys_.acquire();
+      acquire(keys_);
       turns_.take([&] {
         start_scores(scores);
-        accumulate_async(output_, probabilities, values_.acquire());
+        accumulate_async(output_, probabilities, acquire(values_));
       });
       wait_for<1>(scores);
       const Correction correction = exponentiate(scores);
@@ -77,7 +77,7 @@ class PrefillLoop {
       if (correction.needed) output_ *= correction.factor;
       probabilities = narrow<kConfig.dtype>(scores);
     }
-    accumulate_async(output_, probabilities, values_.acquire());
+    accumulate_async(output_, probabilities, acquire(values_));
     const PerRow<float> factor = close();
     finish_values();
     return factor;
@@ -117,6 +117,11 @@ class PrefillLoop {
   /// Turns a later block's scores into probabilities.
   Correction exponentiate(Accumulator<kKeys>& scores) {
     Correction correction;
+    if constexpr (kConfig.invariant) {
+      release_keys();
+      apply_options(scores);
+      return {.factor = softmax_.follow(scores), .needed = true};
+    }
     while (true) {
       apply_options(scores);
       if (softmax_.absorb(scores, correction)) [[likely]] {
@@ -150,6 +155,13 @@ class PrefillLoop {
     return close_softmax(softmax_, params_, work_->item, work_->slabs[warpgroup_]);
   }
 
+  template <typename Cursor>
+  static const auto& acquire(const Cursor& tiles) {
+    const auto& tile = tiles.acquire();
+    if constexpr (kConfig.gather) publish_to_async_units();
+    return tile;
+  }
+
   // Q·K.
 
   void acquire_queries() {
@@ -177,7 +189,7 @@ class PrefillLoop {
   template <int kWidth>
   Accumulator<kWidth> multiply_keys() {
     Accumulator<kWidth> scores;
-    keys_.acquire();
+    acquire(keys_);
     turns_.take([&] { start_scores(scores); });
     wait_for<0>(scores);
     return scores;
@@ -192,7 +204,7 @@ class PrefillLoop {
 
   template <int kWidth>
   void multiply_values(Operand<kWidth> probabilities) {
-    accumulate_async(output_, probabilities, values_.acquire());
+    accumulate_async(output_, probabilities, acquire(values_));
     finish_values();
   }
 

@@ -2,10 +2,16 @@
 // Each runs as far ahead as its ring allows, across the ends of items.
 #pragma once
 
+#include "cuda/kernels/common/gather.cuh"
 #include "cuda/kernels/common/schedule.cuh"
 #include "cuda/kernels/sm90/shared_state.cuh"
 
 namespace onepass::cuda {
+
+/// Beside the decode kernel there is no need to wait: that one has, before it let this one start.
+inline void wait_for_inputs(const ForwardParams& params) {
+  if (!params.beside_decode) wait_for_previous_kernel();
+}
 
 inline void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
@@ -74,7 +80,9 @@ void divide_among_slabs(Assignment<kConfig.slabs>& work, const Planner& planner,
 
   const Range queries = planner.slab_of(item, lane_index());
   const Visibility::Reach reach = planner.visibility.reach(item.sequence, queries);
-  const auto keys_before = [&](int key) -> unsigned { return greater(key - item.keys.begin, 0); };
+  const auto keys_before = [&](int key) -> unsigned {
+    return greater(key - first_key_of<kConfig>(item, 0), 0);
+  };
   const Slab slab{
       .queries = queries,
       .keys = queries.empty() ? 0 : greater<int>(keys_before(reach.any.end), 1),
@@ -87,15 +95,15 @@ void divide_among_slabs(Assignment<kConfig.slabs>& work, const Planner& planner,
 template <ForwardConfig kConfig>
 void find_items(SharedState<kConfig>& shared, const ForwardParams& params) {
   const Batch& batch = params.planner.batch;
-  if (batch.queries.starts || batch.queries.used || batch.keys.starts || batch.keys.used) {
-    wait_for_previous_kernel();
+  if (batch.queries.has_lengths() || batch.keys.has_lengths() || batch.total_keys) {
+    wait_for_inputs(params);
   }
   Schedule schedule(params);
   auto assignments = shared.assignments();
   unsigned warpgroup = 0;
   int wanted_parity = 0;
   const auto draw = [&] {
-    wait_for_previous_kernel();
+    wait_for_inputs(params);
     schedule.draw();
   };
 #pragma unroll 1
@@ -103,7 +111,8 @@ void find_items(SharedState<kConfig>& shared, const ForwardParams& params) {
     Barrier& filled = assignments.reserve();
     auto& work = assignments.slot();
     work.item = schedule.item();
-    work.blocks = ceil_div<unsigned>(greater(work.item.keys.size(), 1), kConfig.key_rows);
+    const int keys = work.item.keys.end - first_key_of<kConfig>(work.item, 0);
+    work.blocks = ceil_div<unsigned>(greater(keys, 1), kConfig.key_rows);
     const bool is_short = work.blocks <= kDrawAheadBlocks;
     if (is_short) draw();
     sync_warp();
@@ -121,6 +130,7 @@ void find_items(SharedState<kConfig>& shared, const ForwardParams& params) {
   sync_warp();
   filled.arrive();
   schedule.finish();
+  wait_for_previous_kernel();  // So that whatever waits for this kernel waits for that one too.
 }
 
 template <ForwardConfig kConfig>
@@ -128,7 +138,7 @@ void load_queries(SharedState<kConfig>& shared, const ForwardParams& params) {
   const TileShape& shape = params.planner.tile;
   auto tiles = shared.queries();
   prefetch_map(params.q);
-  wait_for_previous_kernel();
+  wait_for_inputs(params);
   for_each_assignment(shared, [&](const auto& work) {
     const Span& span = work.item.sequence.queries;
 #pragma unroll 1
@@ -147,13 +157,35 @@ void load_queries(SharedState<kConfig>& shared, const ForwardParams& params) {
   });
 }
 
+/// Copies one block of K or V row by row. Each lane finds a few rows, before the slot is free.
+template <int kRows, int kColumns, int kSlots>
+void gather_async(const RingCursor<SharedTile<kRows, kColumns>, kSlots>& tiles,
+                  const CacheRows& cache, const Pages& pages, const WorkItem& item, int first_key) {
+  constexpr int kRounds = ceil_div(kRows, kWarpThreads);
+  constexpr int kChunks = ceil_div(kColumns, 8);
+  KeyPlace places[kRounds];
+  unrolled<kRounds>([&](int round) {
+    places[round] = KeyPlace(pages, item.sequence.keys, item.keys,
+                             first_key + lesser(round * kWarpThreads + lane_index(), kRows - 1));
+  });
+  Barrier& filled = tiles.reserve();
+  unrolled<kRounds>([&](int round) {
+    const char* row = places[round].template row_in<char>(pages, cache.bytes, item.kv_head);
+#pragma unroll 1
+    for (int first = 0; first < lesser(kWarpThreads, kRows - round * kWarpThreads); first += 16) {
+      gather_rows<16, 0, kChunks, true>(tiles.slot(), round * kWarpThreads + first, row, cache);
+    }
+  });
+  filled.arrive_after_copies();
+}
+
 /// Loads K or V. `wanted`, if given, is told when a long item nears its end.
 template <ForwardConfig kConfig, typename Cursor>
-void load_blocks(SharedState<kConfig>& shared, Cursor tiles, const TensorMap& map,
-                 Barrier* wanted) {
+void load_blocks(SharedState<kConfig>& shared, const ForwardParams& params, Cursor tiles,
+                 const TensorMap& map, const CacheRows& rows, Barrier* wanted) {
   constexpr int kRows = kConfig.key_rows;
-  prefetch_map(map);
-  wait_for_previous_kernel();
+  if constexpr (!kConfig.gather) prefetch_map(map);
+  wait_for_inputs(params);
   for_each_assignment(shared, [&](const auto& work) {
     const WorkItem& item = work.item;
     const int blocks = uniform(work.blocks);
@@ -162,9 +194,13 @@ void load_blocks(SharedState<kConfig>& shared, Cursor tiles, const TensorMap& ma
       if (wanted != nullptr && blocks > kDrawAheadBlocks && block + 1 == kDrawAheadBlocks) {
         wanted->arrive();
       }
-      const Range tokens{.begin = item.keys.begin + block * kRows, .end = item.keys.end};
-      load_async(tiles.slot(), tiles.reserve(), map,
-                 {item.sequence.keys, item.kv_head, tokens, kRows}, kRows);
+      const Range tokens{.begin = first_key_of<kConfig>(item, block), .end = item.keys.end};
+      if constexpr (kConfig.gather) {
+        gather_async(tiles, rows, params.planner.batch.pages, item, tokens.begin);
+      } else {
+        load_async(tiles.slot(), tiles.reserve(), map,
+                   {item.sequence.keys, item.kv_head, tokens, kRows}, kRows);
+      }
     }
   });
 }

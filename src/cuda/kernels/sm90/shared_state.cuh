@@ -13,7 +13,7 @@ template <int kSlabs>
 struct alignas(16) Assignment {
   Slab slabs[kSlabs];
   WorkItem item;
-  /// The item's key blocks, which start at its first key and are visited last to first. An item
+  /// The item's key blocks, which are visited last to first. An item
   /// without keys has one empty block. 0 means that no item is left.
   int blocks;
   int in_turns;  ///< Nonzero if the warpgroups take `Turns`.
@@ -62,8 +62,8 @@ struct SharedState {
     if (thread < kWarpThreads && elected()) {
       assignment_barriers.init(kConsumerWarps + kLoaderWarps);
       query_barriers.init(kWarpgroupWarps);
-      key_barriers.init(kConsumerWarps);
-      value_barriers.init(kConsumerWarps);
+      key_barriers.init(kConsumerWarps, kConfig.gather ? kWarpThreads : 1);
+      value_barriers.init(kConsumerWarps, kConfig.gather ? kWarpThreads : 1);
       item_wanted.init(1);
     }
 

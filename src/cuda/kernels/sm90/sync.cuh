@@ -1,15 +1,13 @@
 // How the warps of a Hopper block wait for each other, and for the kernels around them.
 #pragma once
 
+#include "cuda/kernels/common/launch_order.cuh"
 #include "cuda/kernels/common/ptx.cuh"
 
 namespace onepass::cuda {
 
-/// A kernel may start while the one before it drains. It must touch no global memory before this.
-inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-
-/// Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
+/// Makes the writes to shared memory that this thread has seen visible to the copy engine and the
+/// tensor cores.
 inline void publish_to_async_units() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -32,11 +30,12 @@ inline bool elected() {
 }
 
 /// A barrier in shared memory. A phase ends when all its arrivals, and all the bytes that they
-/// announced, are in. Warps arrive, not threads.
+/// announced, are in. Most arrivals are of a whole warp.
 class Barrier {
  public:
-  void init(int warps) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(warps) : "memory");
+  void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
   }
 
   void arrive() {
@@ -44,6 +43,12 @@ class Barrier {
         "{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
             address())
         : "memory");
+  }
+
+  /// Every lane arrives, once the copies that it has started are done.
+  void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
   }
 
   /// For the elected lane alone.
@@ -74,9 +79,9 @@ struct RingBarriers {
   Barrier filled[kSlots];
   Barrier emptied[kSlots];
 
-  void init(int reading_warps) {
+  void init(int reading_warps, int filling_arrivals = 1) {
     for (int slot = 0; slot < kSlots; ++slot) {
-      filled[slot].init(1);
+      filled[slot].init(filling_arrivals);
       emptied[slot].init(reading_warps);
     }
   }

@@ -1,0 +1,172 @@
+#include "cuda/decode_tiling.hpp"
+
+#include <bit>
+
+#include "core/errors.hpp"
+#include "cuda/counters.hpp"
+
+namespace onepass::cuda {
+namespace {
+
+/// In bytes of K and V: what a task costs besides its keys, and the least that is worth a split.
+constexpr int kOverheadBytes = 64 * 1024;
+constexpr int kMinSplitBytes = 256 * 1024;
+constexpr int kMaxTeamSize = 8;
+
+/// What one multiprocessor does in a second when the others do something else.
+constexpr float kBytesPerSecond = 50e9F;
+constexpr float kFlopsPerSecond = 5.5e12F;
+
+int key_bytes(const DecodeConfig& config) {
+  return 2 * (config.key_units() + config.value_units());
+}
+
+void fit_wide(DecodeConfig& config) {
+  config.head_dim = round_up(config.head_dim, kPanelColumns);
+  config.value_dim = round_up(config.value_dim, 2 * kPanelColumns);
+  const int columns = config.head_dim + config.value_dim;
+  const int room =
+      kSharedBytes - 11 * 1024 - tile_bytes(kSlabRows, config.latent ? columns : config.head_dim);
+  config.key_rows = 2 * tile_bytes(64, columns) <= room ? 64 : 32;
+  config.stages = lesser(room / tile_bytes(config.key_rows, columns), 4);
+  config.step_keys = config.key_rows;
+}
+
+void fit_narrow_output(DecodeConfig& config) {
+  const int step = 16 * values_per_unit(config.cache_dtype);
+  config.head_dim = round_up(config.head_dim, step);
+  config.value_dim = round_up(config.value_dim, step);
+  if (config.value_parts() > 1) config.value_dim = 256;
+  const auto block_bytes = [&] {
+    return tile_bytes(config.key_rows, config.key_units() + config.value_units());
+  };
+  config.key_rows = 256;
+  while (block_bytes() > 64 * 1024) config.key_rows /= 2;
+  config.stages = block_bytes() > 48 * 1024 ? 3 : 4;
+}
+
+}  // namespace
+
+bool is_wide(const LayerKind& layer) {
+  return layer.latent || layer.head_dim > 256 || layer.value_dim > 256;
+}
+
+DecodeConfig decode_config(const LayerKind& layer, bool aligned) {
+  DecodeConfig config{.dtype = layer.dtype,
+                      .cache_dtype = layer.cache_dtype.value_or(layer.dtype),
+                      .head_dim = layer.head_dim,
+                      .value_dim = layer.value_dim,
+                      .softcap = layer.softcap,
+                      .alibi = layer.alibi,
+                      .float8_queries = layer.float8_queries,
+                      .latent = layer.latent,
+                      .aligned = aligned,
+                      .invariant = layer.batch_invariant && !is_wide(layer),
+                      .wide = is_wide(layer)};
+  if (!config.wide) {
+    fit_narrow_output(config);
+    return config;
+  }
+  if (is_narrow(config.cache_dtype)) {
+    fail(ErrorCode::kUnsupported, "k is ", name_of(config.cache_dtype),
+         ", but on CUDA a narrow cache needs head sizes of at most 256, and no qv");
+  }
+  fit_wide(config);
+  return config;
+}
+
+int likely_longest_query(const Call& call) {
+  const Sequences& queries = call.batch.queries;
+  if (!queries.starts) return queries.tokens;
+  if (call.max_seqlen_q > 0) return lesser(call.max_seqlen_q, queries.tokens);
+  return greater(queries.tokens - call.batch.size + 1, 1);
+}
+
+DecodeTiling::DecodeTiling(const Call& call, const DecodeConfig& kernel, int max_tokens,
+                           int multiprocessors)
+    : config(kernel) {
+  const Batch& batch = call.batch;
+  // A group of several tiles is taken as several columns, so that a team reads its keys once.
+  const int heads = batch.group % config.tile_rows() == 0 ? config.tile_rows() : int{batch.group};
+  const int columns = batch.heads / heads;
+  int team_size = lesser(columns, lesser(kMaxTeamSize, multiprocessors));
+  while (columns % team_size != 0) --team_size;
+  blocks = multiprocessors / team_size * team_size;
+
+  planner = {.batch = batch,
+             .visibility = call.visibility,
+             .max_tokens = max_tokens,
+             .tile_rows = config.tile_rows(),
+             .heads = heads,
+             .team_size = team_size,
+             .passes = columns / team_size};
+  if (call.plan != nullptr && batch.size > 1 &&
+      kFirstArrivalCounter + blocks + Offset{batch.size} * columns <= kCounterWords) {
+    planner.plan = {call.plan, batch.size};
+    planner.max_member_tokens =
+        lesser(lesser(max_tokens, likely_longest_query(call)),
+               lesser(config.tile_rows() / heads, PrefixPlan<int>::kMaxTokens));
+  }
+  choose_unit(call);
+  lay_out_partials(call);
+
+  if (max_tokens < batch.queries.tokens) {
+    const float pair_seconds = 2.0F * static_cast<float>(batch.heads) *
+                               static_cast<float>(call.head_dim + call.value_dim) / kFlopsPerSecond;
+    const float unit_seconds = static_cast<float>(team_size * key_bytes(config)) *
+                               static_cast<float>(planner.unit) / kBytesPerSecond;
+    prefill_cost = pair_seconds / unit_seconds;
+  }
+}
+
+/// The finest unit in which the costs of the longest batch that the tensors allow fit an `int`.
+void DecodeTiling::choose_unit(const Call& call) {
+  constexpr Offset kMaxTasks = 1 << 24;
+  constexpr Offset kMaxCost = (1 << 30) - 1;
+  const Batch& batch = call.batch;
+  const Offset rows = Offset{call.entries(batch.queries)} * batch.queries.tokens * planner.heads;
+  const Offset tasks = (rows / config.tile_rows() + batch.segments()) * planner.passes;
+  if (tasks > kMaxTasks) {
+    fail(ErrorCode::kUnsupported, "q makes ", tasks, " tiles, but decode on CUDA takes at most ",
+         kMaxTasks, "; pass fewer sequences at once");
+  }
+  int unit = greater(config.step_keys, 32);
+  const auto units_in = [&](int bytes) {
+    return static_cast<int>(
+        lesser<Offset>(ceil_div<Offset>(bytes, Offset{unit} * key_bytes(config)), 32));
+  };
+  while (tasks * (units_in(kOverheadBytes) + batch.keys.tokens / unit + 2) > kMaxCost) unit *= 2;
+  planner.unit = unit;
+  planner.overhead = units_in(kOverheadBytes);
+  planner.min_split_cost =
+      call.batch_invariant ? kMaxTokens : planner.overhead + units_in(kMinSplitBytes);
+}
+
+void DecodeTiling::lay_out_partials(const Call& call) {
+  const Batch& batch = call.batch;
+  const bool shares = planner.max_member_tokens > 0;
+  const int dearest = planner.overhead + planner.unit.pieces(batch.keys.tokens);
+  if (!shares && dearest <= planner.min_split_cost) return;
+
+  const std::size_t record = sizeof(float) * record_floats(config.value_dim);
+  const Offset tokens = lesser(planner.max_tokens, batch.queries.tokens);
+  own_rows_ = static_cast<int>(lesser<Offset>(tokens * planner.heads, config.tile_rows()));
+  own_bytes_ = record * blocks * own_rows_;
+  bytes_ = 2 * own_bytes_;
+  if (!shares) return;
+  shared_bytes_ = record * blocks * config.tile_rows();
+  bytes_ += shared_bytes_ + record * batch.size * (batch.heads / planner.heads) * 2 *
+                                (1 + planner.max_member_tokens * planner.heads);
+}
+
+PartialStore DecodeTiling::partials_at(std::uintptr_t workspace) const {
+  const auto at = [&](std::size_t offset) { return std::bit_cast<float*>(workspace + offset); };
+  return {.opening = at(0),
+          .continuing_own = at(own_bytes_),
+          .continuing_shared = at(2 * own_bytes_),
+          .members = at(2 * own_bytes_ + shared_bytes_),
+          .own_rows = own_rows_,
+          .member_rows = planner.max_member_tokens * planner.heads};
+}
+
+}  // namespace onepass::cuda

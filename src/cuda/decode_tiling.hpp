@@ -1,0 +1,51 @@
+// How the kernels that split keys cut up a call, and the workspace that their pieces need.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/call.hpp"
+#include "cuda/kernels/decode_config.cuh"
+#include "cuda/kernels/decode_params.cuh"
+#include "onepass/system.hpp"
+
+namespace onepass::cuda {
+
+/// The counters before this one are the prefill kernel's, which may run at the same time.
+constexpr int kFirstArrivalCounter = 32;
+
+/// Whether only the latent kernel can hold the layer's output.
+[[nodiscard]] bool is_wide(const LayerKind& layer);
+
+/// Throws `kUnsupported` if no kernel serves the layer.
+[[nodiscard]] DecodeConfig decode_config(const LayerKind& layer, bool aligned);
+
+struct DecodeTiling {
+  DecodeConfig config;
+  SplitPlanner planner;
+  int blocks = 0;
+  float prefill_cost = 0;
+
+  /// For the segments of `call` that have up to `max_tokens` query rows.
+  DecodeTiling(const Call& call, const DecodeConfig& kernel, int max_tokens, int multiprocessors);
+
+  [[nodiscard]] bool splits() const { return bytes_ > 0; }
+  [[nodiscard]] std::size_t workspace_bytes() const { return bytes_; }
+
+  /// `workspace` must be a multiple of 16.
+  [[nodiscard]] PartialStore partials_at(std::uintptr_t workspace) const;
+
+ private:
+  void choose_unit(const Call& call);
+  void lay_out_partials(const Call& call);
+
+  int own_rows_ = 0;
+  std::size_t own_bytes_ = 0;     ///< Of each of the two arrays for own keys.
+  std::size_t shared_bytes_ = 0;  ///< Of the later pieces of shared keys.
+  std::size_t bytes_ = 0;
+};
+
+/// The most query rows that one sequence is likely to have.
+[[nodiscard]] int likely_longest_query(const Call& call);
+
+}  // namespace onepass::cuda

@@ -1,0 +1,116 @@
+// Copies rows of a cache to shared memory, wherever their pages lie.
+#pragma once
+
+#include "core/portable/batch.hpp"
+#include "cuda/kernels/common/shared_tile.cuh"
+#include "cuda/kernels/forward_params.cuh"
+
+namespace onepass::cuda {
+
+/// Starts a copy of `kBytes`, or writes zeros and reads nothing unless `enabled`.
+template <int kBytes>
+void copy_async(unsigned to, const void* from, bool enabled) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(enabled ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
+                 "r"(enabled ? kBytes : 0)
+                 : "memory");
+  }
+}
+
+inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits until no more than `kLater` of this thread's groups are running.
+template <int kLater>
+void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLater) : "memory");
+}
+
+/// Where one key lies. The page number is left as it was loaded until it is needed, so that the
+/// warp does not wait for it.
+class KeyPlace {
+ public:
+  KeyPlace() = default;
+
+  /// A key outside `keys` is absent, and its entry of the page table is not read.
+  KeyPlace(const Pages& pages, const Span& span, Range keys, int key) {
+    if (!keys.contains(key)) return;
+    entry_ = span.batch;
+    token_ = span.first_row + key;
+    if (!pages) return;
+    entry_ = pages.row(span.batch).low_word(pages.size.quotient(token_));
+    token_ = pages.size.remainder(token_);
+  }
+
+  /// Null if the key is absent.
+  template <typename Element>
+  [[nodiscard]] const Element* row_in(const Pages& pages, const HeadsView& view, int head) const {
+    if (token_ < 0) return nullptr;
+    return view.row<const Element>(pages ? clamped(entry_, 0, pages.count - 1) : entry_, token_,
+                                   head);
+  }
+
+ private:
+  int entry_ = 0;
+  int token_ = -1;
+};
+
+/// Asks for a row of up to `kBytes` to be brought into L2. `kLanes` lanes, evenly spaced over the
+/// warp, have the same row.
+template <int kLanes, int kBytes>
+void prefetch_row(const char* row, const CacheRows& cache) {
+  constexpr int kLine = 128;
+  unrolled<ceil_div(kBytes, kLanes * kLine)>([&](int step) {
+    const int byte = (step * kLanes + lane_index() / (kWarpThreads / kLanes)) * kLine;
+    if (row == nullptr || byte >= cache.row_bytes) return;
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(row + byte));
+  });
+}
+
+/// For a cache with odd strides or sizes.
+inline Words<4> load_chunk_by_bytes(const char* row, int first_byte, const CacheRows& cache) {
+  unsigned long long halves[2] = {};
+#pragma unroll 1
+  for (int byte = lesser(15, cache.row_bytes - 1 - first_byte); row != nullptr && byte >= 0;
+       --byte) {
+    const int offset = first_byte + byte;
+    const auto value =
+        static_cast<unsigned char>(row[(offset >> cache.element_shift) * cache.bytes.dim_stride +
+                                       (offset & cache.element_shift)]);
+    halves[1] = halves[1] << 8 | halves[0] >> 56;
+    halves[0] = halves[0] << 8 | value;
+  }
+  const auto word = [&](int i) { return static_cast<unsigned>(halves[i / 2] >> i % 2 * 32); };
+  return {word(0), word(1), word(2), word(3)};
+}
+
+/// The warp copies `kRows` rows, to `kChunks` chunks of `tile` from `kFirstChunk` on. Row `r` of
+/// the tile has its address in lane `r % 32`. Absent rows, and bytes past a row's end, become
+/// zeros.
+template <int kRows, int kFirstChunk, int kChunks, bool kAligned, typename Tile>
+void gather_rows(Tile& tile, int first_row, const char* own_row, const CacheRows& cache) {
+  constexpr int kLanes = kChunks > 4 ? 8 : 4;  // On one row.
+  const int first_chunk = lane_index() % kLanes;
+#pragma unroll kAligned ? kRows : 1
+  for (int group = 0; group < kRows; group += kWarpThreads / kLanes) {
+    const int row = first_row + group + lane_index() / kLanes;
+    const char* from = from_lane(own_row, row);
+#pragma unroll kAligned ? kChunks : 1
+    for (int step = 0; step < kChunks; step += kLanes) {
+      const int chunk = step + first_chunk;
+      if (step + kLanes > kChunks && chunk >= kChunks) continue;
+      Words<4>& to = tile.chunk_at(row, kFirstChunk + chunk);
+      if constexpr (kAligned) {
+        copy_async<16>(shared_address(&to), from + 16 * chunk,
+                       from != nullptr && 16 * chunk < cache.row_bytes);
+      } else {
+        to = load_chunk_by_bytes(from, 16 * chunk, cache);
+      }
+    }
+  }
+}
+
+}  // namespace onepass::cuda

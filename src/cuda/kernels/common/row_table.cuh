@@ -1,0 +1,99 @@
+// What the kernels that split keys need to know of each row of a tile. One thread works it out for
+// each row, and it lies in shared memory.
+#pragma once
+
+#include "cuda/kernels/common/epilogue.cuh"
+#include "cuda/kernels/common/scores.cuh"
+#include "cuda/kernels/decode_params.cuh"
+
+namespace onepass::cuda {
+
+/// What a row's scores need.
+struct RowInputs {
+  Slot query;  ///< Its token is -1 unless the row is in use.
+  int head;
+  Range keys;  ///< Of the piece.
+  AlibiRow alibi;
+  float descale;
+
+  /// Null unless the row is in use.
+  template <typename Element>
+  [[nodiscard]] const Element* row_in(const HeadsView& view) const {
+    return query.token < 0 ? nullptr : view.row<const Element>(query.entry, query.token, head);
+  }
+};
+
+/// Where a row's result goes.
+struct RowOutputs {
+  Slot query;  ///< Its token is -1 for a spare row.
+  int head;
+  int sequence;  ///< -1 for a padding row.
+
+  [[nodiscard]] bool exists() const { return query.token >= 0; }
+
+  /// Writes LSE if `with_lse`, and returns what the summed output must be multiplied by.
+  [[nodiscard]] float close(const DecodeParams& params, float reference, float sum,
+                            bool with_lse) const {
+    const auto [factor, lse] = close_row(params.scores, head, reference, sequence < 0 ? 0 : sum);
+    if (with_lse && params.lse.data != nullptr) {
+      *params.lse.row<float>(query.entry, query.token, head) = lse;
+    }
+    const PerHeadView& descale = params.scales.v_descale;
+    if (!descale || sequence < 0) return factor;
+    return factor * descale.float32_at(sequence, params.planner.batch.group.quotient(head));
+  }
+
+  [[nodiscard]] unsigned short* out(const DecodeParams& params) const {
+    return params.out.row<unsigned short>(query.entry, query.token, head);
+  }
+};
+
+template <DecodeConfig kConfig>
+RowInputs inputs_of(const DecodeParams& params, const Piece& piece, const QueryRow& row) {
+  // The results of rows not in use are dropped, so they ask for no mask of their own.
+  RowInputs inputs{.query = {.token = -1}, .head = row.head, .keys = piece.keys, .descale = 1};
+  if (!row.is_used()) return inputs;
+
+  const Visibility& visibility = params.planner.visibility;
+  const Range seen = visibility.keys_of(row.sequence, row.query);
+  inputs.query = {row.sequence.queries.batch, row.sequence.queries.first_row + row.query};
+  inputs.keys = {.begin = greater(seen.begin, piece.keys.begin),
+                 .end = lesser(seen.end, piece.keys.end)};
+  if constexpr (kConfig.alibi) {
+    inputs.alibi = alibi_of(params.scores, visibility, row.sequence, row.query, row.head);
+  }
+  if constexpr (kConfig.has_descales()) {
+    const auto descale = [&](const PerHeadView& view) {
+      return view ? view.float32_at(row.sequence.index, piece.kv_head) : 1.0F;
+    };
+    inputs.descale = descale(params.scales.q_descale) * descale(params.scales.k_descale);
+  }
+  return inputs;
+}
+
+inline RowOutputs outputs_of(const QueryRow& row) {
+  const Span& span = row.sequence.queries;
+  return {.query = {.entry = span.batch, .token = row.exists ? span.first_row + row.query : -1},
+          .head = row.head,
+          .sequence = row.is_used() ? row.sequence.index : -1};
+}
+
+/// Applies the score options and the masks of a thread's two rows.
+template <DecodeConfig kConfig, int kKeys>
+void finish_scores(Accumulator<kKeys>& scores, const DecodeParams& params,
+                   const PerRow<RowInputs>& rows, int first_key) {
+  if constexpr (kConfig.has_descales()) scores *= {{rows[0].descale, rows[1].descale}};
+  if constexpr (kConfig.softcap) cap(scores, params.scores);
+  if constexpr (kConfig.alibi) {
+    unrolled<2>([&](int half) {
+      add_alibi(scores, half, params.scores, params.planner.visibility, rows[half].alibi,
+                first_key);
+    });
+  }
+  const Range block{.begin = first_key, .end = first_key + kKeys};
+  if (any_lane(!rows[0].keys.contains(block) || !rows[1].keys.contains(block))) {
+    unrolled<2>([&](int half) { hide_outside(scores, half, rows[half].keys, first_key); });
+  }
+}
+
+}  // namespace onepass::cuda

@@ -1,0 +1,150 @@
+// The decode kernel: one block on each multiprocessor streams its equal share of the batch's keys.
+// It uses only `mma.sync` and `cp.async`. docs/decode.md gives its bound and schedule.
+//
+// The host defines `kDecode` before it includes this file.
+#pragma once
+
+#include "cuda/kernels/common/launch_order.cuh"
+#include "cuda/kernels/common/share.cuh"
+#include "cuda/kernels/sm80/decode_warp.cuh"
+
+namespace onepass::cuda {
+
+template <DecodeConfig kConfig>
+struct DecodeShared {
+  /// The output columns that the warps merge at once.
+  static constexpr int kColumns = lesser(kConfig.value_dim, kConfig.stages <= 3 ? 128 : 64);
+
+  /// A piece's last block makes way for the warps' results.
+  union Stage {
+    KeyBlock<kConfig> block;
+    float records[kDecodeWarps][kWarpRows * record_floats(kColumns)];
+  };
+
+  Stage stages[kConfig.stages];
+  PieceList<64> list;
+  RowInputs row_inputs[kConfig.tile_rows()];
+  RowOutputs row_outputs[kConfig.tile_rows()];
+  Team<kConfig.threads(), 0> team;
+  typename Partials<kConfig>::Completed completed;
+};
+
+/// A warp's job: 16 rows of the tile, one part of their output, and every `depth`-th step of keys.
+template <DecodeConfig kConfig>
+struct WarpGrid {
+  static constexpr int kPlaces = kDecodeWarps / kConfig.value_parts();
+
+  int place;  ///< Neighbouring places have the same rows.
+  int part;
+  int depth = 1;
+  int first_row;
+
+  explicit WarpGrid(int rows) {
+    constexpr int kMaxDepth = kConfig.invariant ? 1 : kConfig.key_rows / kConfig.step_keys;
+    const int warp = uniform(thread_index() / kWarpThreads);
+    place = warp % kPlaces;
+    part = kConfig.value_parts() > 1 ? warp / kPlaces : 0;
+    first_row = place;
+    while (depth < lesser(kMaxDepth, kPlaces) && 2 * depth * rows <= kPlaces * kWarpRows) {
+      depth *= 2;
+      first_row /= 2;
+    }
+    first_row *= kWarpRows;
+  }
+
+  [[nodiscard]] int first_step() const { return place & (depth - 1); }
+};
+
+/// Merges the warps' results, and writes them as final or for a later merge.
+template <DecodeConfig kConfig>
+void finish_piece(DecodeShared<kConfig>& shared, typename DecodeShared<kConfig>::Stage& stage,
+                  const DecodeParams& params, const Piece& piece, const WarpGrid<kConfig>& grid,
+                  DecodeWarp<kConfig>& warp) {
+  constexpr int kColumns = DecodeShared<kConfig>::kColumns;
+  constexpr int kRecord = record_floats(kColumns);
+  const int rows = piece.tile_rows();
+  const Partials<kConfig> partials(params, piece, shared.row_outputs);
+
+#pragma unroll 1
+  for (int first = 0; first < kConfig.value_dim; first += kColumns) {
+    sync_block();
+    constexpr int kOwnColumns = DecodeWarp<kConfig>::kOwnColumns;
+    unrolled<ceil_div(kOwnColumns, kColumns)>([&](int chunk) {
+      if (grid.part * kOwnColumns + chunk * kColumns != first) return;
+      warp.template store<kColumns>(stage.records[grid.place], rows - grid.first_row,
+                                    chunk * kColumns);
+    });
+    sync_block();
+#pragma unroll 1
+    for (int task = thread_index(); task < rows * (kColumns / 4); task += kConfig.threads()) {
+      const int row = task / (kColumns / 4);
+      const int column = task % (kColumns / 4) * 4;
+      if (first + column >= kConfig.value_dim || !shared.row_outputs[row].exists()) continue;
+      Partial total;
+      total.absorb<4>(
+          {.first = &stage.records[row / kWarpRows * grid.depth][row % kWarpRows * kRecord],
+           .stride = kWarpRows * kRecord,
+           .count = grid.depth},
+          column, kColumns, params.scores.to_bits);
+      if (piece.is_whole()) {
+        store_final<kConfig.dtype>(params, shared.row_outputs[row], first + column, total);
+      } else {
+        total.store(partials.record(row), first + column, kConfig.value_dim);
+      }
+    }
+  }
+  if (!piece.is_whole()) partials.arrive_and_merge(shared.completed, shared.team);
+}
+
+template <DecodeConfig kConfig, typename Stream>
+void decode_piece(DecodeShared<kConfig>& shared, Stream& stream, const DecodeParams& params,
+                  const Piece& piece) {
+  const int rows = uniform(piece.tile_rows());
+  const int end_key = uniform(piece.keys.end);
+  const WarpGrid<kConfig> grid(rows);
+  sync_block();
+  if (const int index = thread_index(); index < round_up(rows, kWarpRows)) {
+    const QueryRow row = params.planner.row_of(piece, index);
+    shared.row_inputs[index] = inputs_of<kConfig>(params, piece, row);
+    shared.row_outputs[index] = outputs_of(row);
+  }
+  sync_block();
+  DecodeWarp<kConfig> warp(params, shared.row_inputs + (grid.first_row < rows ? grid.first_row : 0),
+                           grid.part);
+#pragma unroll 1
+  for (int first_key = uniform(piece.first_key);; first_key += kConfig.key_rows) {
+    auto& stage = stream.next();
+    const int keys = grid.first_row < rows ? lesser(end_key - first_key, kConfig.key_rows) : 0;
+#pragma unroll 1
+    for (int row = grid.first_step() * kConfig.step_keys; row < keys;
+         row += grid.depth * kConfig.step_keys) {
+      warp.attend(stage.block, row, first_key + row);
+    }
+    if (first_key + kConfig.key_rows >= end_key) {
+      return finish_piece(shared, stage, params, piece, grid, warp);
+    }
+  }
+}
+
+extern "C" __global__ __launch_bounds__(kDecode.threads(), 1) void onepass_decode(
+    const __grid_constant__ DecodeParams params) {
+  using Shared = DecodeShared<kDecode>;
+  extern __shared__ Shared dynamic_shared[];
+  Shared& shared = dynamic_shared[0];
+  static_assert(sizeof(shared) <= kSharedBytes, "the blocks must fit in shared memory");
+
+  // In this order, because a prefill kernel that runs beside this one does not wait for itself.
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  for_each_piece_list(params, shared.list, shared.team, [&](int count) {
+    if (count == 0) return;
+    DecodeStream<kDecode, Shared::Stage> stream(params, shared.stages, shared.list.pieces, count);
+#pragma unroll 1
+    for (int index = 0; index < count; ++index) {
+      decode_piece(shared, stream, params, shared.list.pieces[index]);
+    }
+  });
+}
+
+}  // namespace onepass::cuda

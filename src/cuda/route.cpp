@@ -1,0 +1,60 @@
+#include "cuda/route.hpp"
+
+#include "cuda/decode_tiling.hpp"
+#include "cuda/staging.hpp"
+#include "cuda/tiling.hpp"
+
+namespace onepass::cuda {
+namespace {
+
+LayerKind layer_of(const Call& call) {
+  // The softmax needs a positive scale. ALiBi's kernels apply the scale first, so they take any.
+  return {
+      .dtype = call.dtype,
+      .head_dim = call.head_dim,
+      .value_dim = call.value_dim,
+      .softcap = call.scores.softcap > 0,
+      .alibi = call.scores.alibi_slopes || call.scores.scale <= 0,
+      .cache_dtype = is_narrow(call.cache_dtype) ? std::optional(call.cache_dtype) : std::nullopt,
+      .float8_queries = call.query_dtype == DType::kFloat8,
+      .latent = call.qv.data != nullptr,
+      .paged = static_cast<bool>(call.batch.pages),
+      .batch_invariant = call.batch_invariant};
+}
+
+/// The most query rows that a sequence may have and still be decoded.
+int decode_tokens(const Call& call, int multiprocessors) {
+  const Batch& batch = call.batch;
+  const int queries = typical_tokens(batch, batch.queries);
+  const int keys = lesser(typical_tokens(batch, batch.keys), call.visibility.left);
+  // Keys that are few, or not many more than their queries, are no cache. Splitting gains nothing.
+  if (keys <= 256 && !batch.pages) return 0;
+  if (batch.keys.starts && keys < 4 * queries) return 0;
+
+  const int short_query = greater(kSlabRows / batch.group, 1);
+  if (likely_longest_query(call) <= short_query) return kMaxTokens;
+  // The prefill kernel does not split keys, so a few rows would leave most multiprocessors idle.
+  const Offset rows = Offset{call.entries(batch.queries)} * batch.queries.tokens * batch.heads;
+  if (rows <= Offset{multiprocessors} * kSlabRows / 2 && keys >= 2048 + queries) return kMaxTokens;
+  return batch.queries.starts && batch.size > 1 ? short_query : 0;
+}
+
+}  // namespace
+
+Route choose_route(const Call& call, int multiprocessors) {
+  Route route{.layer = layer_of(call)};
+  route.cache_in_place =
+      route.layer.paged || route.layer.cache_dtype || call.batch.keys.batch_indices;
+  route.cache_aligned = !route.cache_in_place || Staging::is_cache_aligned(call);
+
+  if (is_wide(route.layer) || route.layer.cache_dtype || !route.cache_aligned) {
+    route.decode_tokens = kMaxTokens;
+  } else if (!call.batch_invariant) {
+    route.decode_tokens = decode_tokens(call, multiprocessors);
+  }
+  route.decodes = route.decode_tokens > 0;
+  route.prefills = route.decode_tokens < kMaxTokens;
+  return route;
+}
+
+}  // namespace onepass::cuda
