@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "attention.hpp"
+#include "cache.hpp"
 #include "framework.hpp"
 #include "onepass/check.hpp"
 #include "onepass/error.hpp"
@@ -144,6 +145,7 @@ NB_MODULE(_native, module) {
   nanobind::register_exception_translator(onepass::python::translate_error);
   onepass::python::bind_attention(module);
   onepass::python::bind_backends(module);
+  onepass::python::bind_cache(module);
   onepass::python::bind_check(module);
   onepass::python::bind_warm(module);
 }

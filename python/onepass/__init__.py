@@ -5,18 +5,22 @@ import sys
 
 from onepass import _native
 from onepass._attention import attention, plan
+from onepass._cache import append, merge, write_cache
 from onepass._native import DType, LayerKind, Verdict, backends, check, check_cases, warm
 
 __all__ = [
     "DType",
     "LayerKind",
     "Verdict",
+    "append",
     "attention",
     "backends",
     "check",
     "check_cases",
+    "merge",
     "plan",
     "warm",
+    "write_cache",
 ]
 __version__ = _native.version()
 

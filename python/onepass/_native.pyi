@@ -61,6 +61,20 @@ def plan(
     out: object,
 ) -> Any: ...
 def plan_words(batch: int) -> int: ...
+def write_cache(framework: Framework, update: tuple[object, ...], slots: object) -> None: ...
+def append(
+    framework: Framework,
+    update: tuple[object, ...],
+    arrays: tuple[object, ...],
+    settings: tuple[object, ...],
+) -> tuple[Any, Any]: ...
+def merge(
+    framework: Framework,
+    outs: tuple[object, ...],
+    lses: tuple[object, ...],
+    out: object,
+    lse: object,
+) -> tuple[Any, Any]: ...
 
 class DType(enum.Enum):
     float32 = 0

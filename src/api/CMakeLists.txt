@@ -1,1 +1,1 @@
-target_sources(onepass PRIVATE attention.cpp c_api.cpp check.cpp plan.cpp system.cpp)
+target_sources(onepass PRIVATE attention.cpp c_api.cpp c_cache.cpp cache.cpp check.cpp plan.cpp system.cpp)

@@ -1,9 +1,7 @@
 // The C API: its structs become a `Problem`, and exceptions become status codes.
-#include <array>
-#include <cstdio>
-#include <exception>
 #include <optional>
 
+#include "api/c_bridge.hpp"
 #include "core/errors.hpp"
 #include "onepass/attention.hpp"
 #include "onepass/onepass.h"
@@ -29,23 +27,6 @@ static_assert(same(ONEPASS_CPU, DeviceKind::kCpu) && same(ONEPASS_CUDA, DeviceKi
 static_assert(same(ONEPASS_BOTTOM_RIGHT, Alignment::kBottomRight) &&
               same(ONEPASS_TOP_LEFT, Alignment::kTopLeft));
 
-/// Of a fixed size, so that reporting a lack of memory needs none.
-thread_local std::array<char, 4096> last_error{};
-
-Tensor tensor_from(const onepass_tensor& tensor) {
-  return {.data = tensor.data,
-          .dtype = static_cast<DType>(tensor.dtype),
-          .device = {static_cast<DeviceKind>(tensor.device_kind), tensor.device_index},
-          .rank = tensor.rank,
-          .shape = std::to_array(tensor.shape),
-          .strides = std::to_array(tensor.strides)};
-}
-
-std::optional<Tensor> optional_from(const onepass_tensor& tensor) {
-  if (tensor.data == nullptr && tensor.rank == 0) return std::nullopt;
-  return tensor_from(tensor);
-}
-
 Problem problem_from(const onepass_problem* problem) {
   require(problem != nullptr, "problem must not be NULL");
   require(problem->size == sizeof *problem,
@@ -68,27 +49,6 @@ Problem problem_from(const onepass_problem* problem) {
           .softcap = problem->softcap,
           .alibi_slopes = optional_from(problem->alibi_slopes),
           .sinks = optional_from(problem->sinks)};
-}
-
-Execution execution_from(const onepass_execution* execution) {
-  if (execution == nullptr) return {};
-  require(execution->workspace != nullptr || execution->workspace_bytes == 0,
-          "workspace is NULL, but workspace_bytes is not 0");
-  return {.stream = execution->stream,
-          .workspace = {static_cast<std::byte*>(execution->workspace), execution->workspace_bytes},
-          .threads = execution->threads};
-}
-
-template <typename Action>
-onepass_status status_of(const Action& action) noexcept {
-  try {
-    action();
-    return ONEPASS_OK;
-  } catch (const std::exception& exception) {
-    std::snprintf(last_error.data(), last_error.size(), "%s", exception.what());
-    const auto* error = dynamic_cast<const Error*>(&exception);
-    return error != nullptr ? static_cast<onepass_status>(error->code()) : ONEPASS_INTERNAL;
-  }
 }
 
 }  // namespace

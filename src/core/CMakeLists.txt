@@ -1,3 +1,3 @@
-target_sources(onepass PRIVATE validate.cpp validate_batch.cpp)
+target_sources(onepass PRIVATE validate.cpp validate_batch.cpp validate_cache.cpp validate_merge.cpp)
 target_sources(onepass PRIVATE os.cpp)
 target_link_libraries(onepass PRIVATE ${CMAKE_DL_LIBS})

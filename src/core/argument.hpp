@@ -132,9 +132,11 @@ inline Device device_of(const char* leader, const Tensor& tensor) {
 
 /// Makes the arguments that a call reads, and keeps them apart from those that it writes.
 struct Inputs {
+  static constexpr int kMaxOutputs = 6;
+
   Device device;
   const char* leader = "q";
-  std::array<const Argument*, 2> outputs{};  ///< Null where there is none.
+  std::array<const Argument*, kMaxOutputs> outputs{};  ///< Null where there is none.
 
   [[nodiscard]] Argument operator()(const char* name, const Tensor& tensor) const {
     const Argument input(name, tensor, device, leader);

@@ -10,6 +10,9 @@
 
 namespace onepass {
 
+struct CacheWrite;
+struct Merge;
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -23,6 +26,10 @@ class Backend {
 
   /// Fills `plan` for a paged batch, in order with the stream's work.
   virtual void make_plan(const PlanCall& call, const Execution& execution) const = 0;
+
+  virtual void write_cache(int device, const CacheWrite& write,
+                           const Execution& execution) const = 0;
+  virtual void merge(int device, const Merge& merge, const Execution& execution) const = 0;
 
   /// Device memory for the conformance suite, aligned to 256 bytes.
   [[nodiscard]] virtual std::shared_ptr<std::byte> allocate(int device,

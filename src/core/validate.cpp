@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "core/argument.hpp"
+#include "core/argument_views.hpp"
 #include "core/call.hpp"
 #include "core/errors.hpp"
 #include "core/portable/prefix_plan.hpp"
@@ -14,16 +15,6 @@ namespace onepass {
 namespace {
 
 using axis::kDims, axis::kEntries, axis::kHeads, axis::kTokens;
-
-constexpr int kMaxRanks = 1 << 16;
-
-HeadsView heads_view(const Argument& tensor) {
-  return {.data = tensor.data(),
-          .batch_stride = tensor.stride(kEntries),
-          .token_stride = tensor.stride(kTokens),
-          .head_stride = tensor.stride(kHeads),
-          .dim_stride = tensor.stride(kDims)};
-}
 
 /// In values, of which an element may hold two.
 int head_size(const Argument& tensor) {
@@ -52,20 +43,8 @@ void require_dtypes(const Argument& q, const Argument& k, const Argument& v, con
   require_same(v, k, "k and v must have one dtype");
 }
 
-/// `tensor` has the rows of `model`, each of `dims` elements.
-void require_rows_of(const Argument& tensor, const Argument& model, std::int64_t dims,
-                     const char* meaning) {
-  const std::int64_t tokens = model.size(kTokens);
-  const std::int64_t heads = model.size(kHeads);
-  if (model.rank() == 3) return tensor.require_shape({tokens, heads, dims}, meaning);
-  tensor.require_shape({model.size(kEntries), tokens, heads, dims}, meaning);
-}
-
 Visibility visibility_of(const Mask& mask, const KeyInterleave& interleave) {
-  require(1 <= interleave.world_size && interleave.world_size <= kMaxRanks, "world_size (",
-          interleave.world_size, ") must be from 1 to ", kMaxRanks);
-  require(0 <= interleave.rank && interleave.rank < interleave.world_size, "rank (",
-          interleave.rank, ") must be from 0 to world_size - 1 (", interleave.world_size - 1, ")");
+  require_rank_in_world(interleave.rank, interleave.world_size);
   require(interleave.world_size == 1 || interleave.total_seqused_k.has_value(),
           "total_seqused_k is needed, since world_size (", interleave.world_size, ") is above 1");
   require(mask.chunk >= 0, "chunk (", mask.chunk, ") must not be negative");
@@ -81,14 +60,6 @@ Visibility visibility_of(const Mask& mask, const KeyInterleave& interleave) {
           .top_left = mask.alignment == Alignment::kTopLeft,
           .world_size = static_cast<int>(interleave.world_size),
           .rank = static_cast<int>(interleave.rank)};
-}
-
-PerHeadView per_head_view(const Argument& numbers) {
-  numbers.require_float();
-  return {.data = numbers.data(),
-          .sequence_stride = numbers.stride(-2),
-          .head_stride = numbers.stride(-1),
-          .dtype = numbers.dtype()};
 }
 
 int* plan_words_of(const Argument& plan, int sequences) {
@@ -208,23 +179,9 @@ class Validator {
 
   [[nodiscard]] HeadsView scale_view(const char* name, const std::optional<Tensor>& tensor,
                                      const Argument& rows) const {
-    const bool is_integer = rows.dtype() == DType::kInt8 || rows.dtype() == DType::kInt4Pair;
-    require(tensor.has_value() == is_integer, name,
-            is_integer ? " is needed, since " : " is only for int8 and int4 caches, but ",
-            rows.name(), " is ", rows.dtype());
-    if (!tensor) return {};
+    if (!tensor) return onepass::scale_view(name, nullptr, rows);
     const Argument scale = input_(name, *tensor);
-    scale.require_dtype(DType::kFloat32);
-    constexpr const char* kMeaning = "k's without its last axis";
-    if (rows.rank() == 3) {
-      scale.require_shape({rows.size(kTokens), rows.size(kHeads)}, kMeaning);
-    } else {
-      scale.require_shape({rows.size(kEntries), rows.size(kTokens), rows.size(kHeads)}, kMeaning);
-    }
-    return {.data = scale.data(),
-            .batch_stride = scale.stride(-3),
-            .token_stride = scale.stride(-2),
-            .head_stride = scale.stride(-1)};
+    return onepass::scale_view(name, &scale, rows);
   }
 
   [[nodiscard]] HeadsView qv_view(const Argument& qv) const {
@@ -235,19 +192,10 @@ class Validator {
   }
 
   [[nodiscard]] HeadsView lse_view(const Argument& lse) const {
-    lse.require_dtype(DType::kFloat32);
-    if (q_.rank() == 3) {
-      lse.require_shape({q_.size(kHeads), q_.size(kTokens)}, "(heads, tokens)");
-    } else {
-      lse.require_shape({q_.size(kEntries), q_.size(kHeads), q_.size(kTokens)},
-                        "(batch, heads, tokens)");
-    }
+    const HeadsView view = onepass::lse_view(lse, q_);
     lse.require_no_broadcast();
     lse.require_apart_from(out_);
-    return {.data = lse.data(),
-            .batch_stride = lse.stride(-3),
-            .token_stride = lse.stride(-1),
-            .head_stride = lse.stride(-2)};
+    return view;
   }
 
   const Problem& problem_;

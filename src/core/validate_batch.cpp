@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "core/argument_views.hpp"
 #include "core/call.hpp"
 #include "core/errors.hpp"
 
@@ -11,87 +12,8 @@ namespace {
 
 using axis::kEntries, axis::kHeads, axis::kTokens;
 
-/// What errors call the arguments that describe the queries, or the keys.
-struct Names {
-  const char* rows;
-  const char* starts;
-  const char* used;
-};
-
 constexpr Names kQueries{"q", "cu_seqlens_q", "seqused_q"};
 constexpr Names kKeys{"k", "cu_seqlens_k", "seqused_k"};
-
-IndexView index_view(const Argument& indices) {
-  return {.data = indices.data(), .stride = indices.stride(-1), .dtype = indices.dtype()};
-}
-
-int at_most(std::int64_t limit, std::int64_t size, const char* tensor, const char* axis) {
-  require(size <= limit, tensor, "'s ", axis, " (", size, ") must be at most ", limit);
-  return static_cast<int>(size);
-}
-
-/// An optional vector with one entry for each of `count` sequences.
-IndexView per_sequence(const Inputs& input, const char* name, const std::optional<Tensor>& tensor,
-                       int count) {
-  if (!tensor) return {};
-  const Argument vector = input(name, *tensor);
-  vector.require_index_vector();
-  vector.require_shape({count}, "(batch)");
-  return index_view(vector);
-}
-
-/// Rows, and how many sequences their shape, or `cu_seqlens`, cuts them into.
-struct Cut {
-  Sequences sequences;
-  int count = 0;
-};
-
-Cut packed_cut(const Argument& starts, int tokens) {
-  starts.require_index_vector();
-  require(starts.size(-1) > 0, starts.name(), " must have batch + 1 entries, but has none");
-  return {.sequences = {.tokens = tokens, .starts = index_view(starts), .entries = 1},
-          .count = at_most(kMaxQueryRows, starts.size(-1) - 1, starts.name(), "batch")};
-}
-
-Cut cut_of(const Inputs& input, const Names& names, const Argument& rows,
-           const std::optional<Tensor>& starts) {
-  if (starts) {
-    require(rows.rank() == 3, names.rows, " must be (tokens, heads, dim) since ", names.starts,
-            " is given, but has shape ", rows.shape());
-  } else {
-    require(rows.rank() == 4, names.rows, " must be (batch, tokens, heads, dim), or (tokens, ",
-            "heads, dim) with ", names.starts, ", but has shape ", rows.shape());
-  }
-  const int tokens = at_most(kMaxTokens, rows.size(kTokens), names.rows, "tokens");
-  if (starts) return packed_cut(input(names.starts, *starts), tokens);
-  const int entries = at_most(kMaxQueryRows, rows.size(kEntries), names.rows, "batch");
-  return {.sequences = {.tokens = tokens, .entries = entries}, .count = entries};
-}
-
-Pages pages_of(const Argument& table, std::int64_t page_size, int count) {
-  table.require_indices();
-  require(table.rank() == 2, "page_table must be (batch, pages of a sequence), but has shape ",
-          table.shape());
-  require(1 <= page_size && page_size <= kMaxTokens, "the page size (", page_size,
-          ") must be from 1 to ", kMaxTokens);
-  return {.table = index_view(table),
-          .row_stride = table.stride(-2),
-          .size = static_cast<int>(page_size),
-          .count = count};
-}
-
-/// Each row of a page table is a batch entry.
-Cut paged_cut(const Argument& table, const Pages& pages) {
-  const int entries = at_most(kMaxQueryRows, table.size(-2), "page_table", "batch");
-  const Offset mapped = lesser<Offset>(table.size(-1), kMaxTokens) * pages.size;
-  const int tokens = pages.count == 0 ? 0 : static_cast<int>(lesser<Offset>(mapped, kMaxTokens));
-  return {.sequences = {.tokens = tokens, .entries = entries}, .count = entries};
-}
-
-void require_same_batch(const char* name, int count, const char* model, int size) {
-  require(count == size, name, " has a batch of ", count, " but ", model, " has a batch of ", size,
-          ": they must be equal");
-}
 
 /// Fills in the keys and the pages of a batch whose queries are known.
 void add_keys(Batch& batch, const Problem& problem, const Inputs& input, const Argument& k) {
@@ -144,32 +66,7 @@ void add_heads(Batch& batch, const Argument& q, const Argument& k) {
   batch.group = heads == 0 ? 1 : static_cast<int>(heads / kv_heads);
 }
 
-// The three checks below read index tensors, which must be on the CPU.
-
-void require_lengths_in_range(const Names& names, const Sequences& sequences, int count) {
-  for (int i = 0; sequences.starts && i <= count; ++i) {
-    const Offset start = sequences.starts[i];
-    require(0 <= start && start <= sequences.tokens, names.starts, "[", i, "] (", start,
-            ") must be from 0 to ", names.rows, "'s ", sequences.tokens, " tokens");
-    require(i == 0 || sequences.starts[i - 1] <= start, names.starts,
-            " must not decrease, but does at entry ", i, " (", start, ")");
-  }
-  for (int i = 0; sequences.batch_indices && i < count; ++i) {
-    const Offset entry = sequences.batch_indices[i];
-    require(0 <= entry && entry < sequences.entries, "batch_indices[", i, "] (", entry,
-            ") must be one of the cache's ", sequences.entries, " batch entries");
-  }
-  const auto require_rows = [count](const char* name, const IndexView& rows, const auto& limit) {
-    for (int i = 0; rows && i < count; ++i) {
-      require(0 <= rows[i] && rows[i] <= limit(i), name, "[", i, "] (", rows[i],
-              ") must be from 0 to the sequence's ", limit(i), " tokens");
-    }
-  };
-  Sequences unpadded = sequences;
-  unpadded.left_padding = {};
-  require_rows(names.used, sequences.used, [&](int i) { return unpadded[i].capacity; });
-  require_rows("left_padding", sequences.left_padding, [&](int i) { return unpadded[i].length; });
-}
+// The two checks below read index tensors, which must be on the CPU.
 
 /// It keeps every key's position below `kMaxTokens`, which an unbounded window relies on.
 void require_totals_cover_keys(const Batch& batch, const Visibility& visibility) {

@@ -11,6 +11,7 @@
 
 #include "core/portable/planner.hpp"
 #include "core/portable/prefix_search.hpp"
+#include "cpu/cache.hpp"
 #include "cpu/kernel.hpp"
 
 namespace onepass::cpu {
@@ -63,6 +64,12 @@ void take_items(Kernel& kernel, const Call& call, const Planner& planner,
   }
 }
 
+int threads_of(const Execution& execution) {
+  // OpenMP ends the process if it cannot start a thread, so a wild request is cut down.
+  constexpr int kMaxThreads = 1024;
+  return lesser(execution.threads > 0 ? execution.threads : omp_get_max_threads(), kMaxThreads);
+}
+
 class CpuBackend final : public Backend {
  public:
   CpuBackend(const char* instruction_set, Kernel* kernel)
@@ -78,10 +85,7 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::size_t workspace_bytes(const Call& /*call*/) const override { return 0; }
 
   void forward(const Call& call, const Execution& execution) const override {
-    // OpenMP ends the process if it cannot start a thread, so a wild request is cut down.
-    constexpr int kMaxThreads = 1024;
-    const int allowed =
-        lesser(execution.threads > 0 ? execution.threads : omp_get_max_threads(), kMaxThreads);
+    const int allowed = threads_of(execution);
     const Planner planner = plan(call, allowed);
     Scratch* scratch = scratch_for(allowed);
     std::atomic<Offset> next_item = 0;
@@ -97,6 +101,15 @@ class CpuBackend final : public Backend {
     OneThread team;
     for (int sequence = 0; sequence < call.batch.size; ++sequence) search.choose(sequence, team);
     for (int sequence = 0; sequence < call.batch.size; ++sequence) search.join(sequence, team);
+  }
+
+  void write_cache(int /*device*/, const CacheWrite& write,
+                   const Execution& execution) const override {
+    cpu::write_cache(write, threads_of(execution));
+  }
+
+  void merge(int /*device*/, const Merge& merge, const Execution& execution) const override {
+    cpu::merge(merge, threads_of(execution));
   }
 
   [[nodiscard]] std::shared_ptr<std::byte> allocate(int /*device*/,

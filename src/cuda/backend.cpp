@@ -5,6 +5,7 @@
 #include <string>
 
 #include "core/errors.hpp"
+#include "cuda/cache.hpp"
 #include "cuda/disk_cache.hpp"
 #include "cuda/dtypes.hpp"
 #include "cuda/forward.hpp"
@@ -56,7 +57,7 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] std::size_t workspace_bytes(const Call& call) const override {
     require_supported(call.dtype);
-    return forward_workspace_bytes(call);
+    return forward_workspace_bytes(Gpu::at(call.device.index), call);
   }
 
   void forward(const Call& call, const Execution& execution) const override {
@@ -70,6 +71,18 @@ class CudaBackend final : public Backend {
     Gpu& gpu = Gpu::at(call.device.index);
     const Gpu::Scope scope(gpu);
     cuda::make_plan(gpu, call, execution);
+  }
+
+  void write_cache(int device, const CacheWrite& write, const Execution& execution) const override {
+    Gpu& gpu = Gpu::at(device);
+    const Gpu::Scope scope(gpu);
+    cuda::write_cache(gpu, write, static_cast<CUstream>(execution.stream));
+  }
+
+  void merge(int device, const Merge& merge, const Execution& execution) const override {
+    Gpu& gpu = Gpu::at(device);
+    const Gpu::Scope scope(gpu);
+    cuda::merge(gpu, merge, static_cast<CUstream>(execution.stream));
   }
 
   [[nodiscard]] std::shared_ptr<std::byte> allocate(int device, std::size_t bytes) const override {

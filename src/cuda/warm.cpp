@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/errors.hpp"
+#include "cuda/cache.hpp"
 #include "cuda/disk_cache.hpp"
 #include "cuda/dtypes.hpp"
 #include "cuda/forward.hpp"
@@ -33,7 +34,7 @@ void validate(const LayerKind& layer) {
 }
 
 std::vector<KernelSource> distinct_kernels(std::span<const LayerKind> layers) {
-  std::vector<KernelSource> kernels;
+  std::vector<KernelSource> kernels = cache_kernels();
   std::unordered_set<std::string> seen;
   for (const LayerKind& layer : layers) {
     validate(layer);

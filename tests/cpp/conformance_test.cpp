@@ -96,6 +96,12 @@ class Faulty final : public Backend {
   void make_plan(const PlanCall& call, const Execution& execution) const override {
     cpu::backend().make_plan(call, execution);
   }
+  void write_cache(int device, const CacheWrite& write, const Execution& execution) const override {
+    cpu::backend().write_cache(device, write, execution);
+  }
+  void merge(int device, const Merge& merge, const Execution& execution) const override {
+    cpu::backend().merge(device, merge, execution);
+  }
   [[nodiscard]] std::shared_ptr<std::byte> allocate(int device, std::size_t bytes) const override {
     return cpu::backend().allocate(device, bytes);
   }

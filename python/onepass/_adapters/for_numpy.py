@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onepass import _native
+from onepass._cache import Update
 from onepass._native import DType
 
 # NumPy cannot export these, so they travel as integers.
@@ -29,8 +30,8 @@ def _export(name: str, array: NDArray[Any]) -> tuple[object, DType | None]:
         )
     if not array.flags.aligned:
         raise ValueError(f"{name} is not aligned to the size of its elements: pass {name}.copy()")
-    if name == "out" and not array.flags.writeable:
-        raise ValueError("out is read-only")
+    if name in ("out", "lse") and not array.flags.writeable:
+        raise ValueError(f"{name} is read-only")
     return (array if foreign is None else array.view(f"i{dtype.itemsize}")), foreign
 
 
@@ -50,3 +51,19 @@ _FRAMEWORK = _native.Framework(
 
 attention = partial(_native.attention, _FRAMEWORK)
 plan = partial(_native.plan, _FRAMEWORK)
+merge = partial(_native.merge, _FRAMEWORK)
+
+
+def _writable(update: Update) -> Update:
+    for name, array in update.written().items():
+        if isinstance(array, np.ndarray) and not array.flags.writeable:
+            raise ValueError(f"{name} is read-only")
+    return update
+
+
+def write_cache(update: Update, slots: object) -> None:
+    _native.write_cache(_FRAMEWORK, _writable(update), slots)
+
+
+def append(update: Update, arrays: tuple[Any, ...], settings: tuple[Any, ...]) -> tuple[Any, Any]:
+    return _native.append(_FRAMEWORK, _writable(update), arrays, settings)

@@ -9,6 +9,7 @@ from torch._C import _is_tracing, _len_torch_dispatch_stack, _to_dlpack
 from torch.compiler import is_dynamo_compiling
 
 from onepass import _native
+from onepass._cache import Update
 
 
 def _export(name: str, tensor: Tensor) -> tuple[object, None]:
@@ -96,3 +97,52 @@ def plan(
 
         return traced_plan(page_table, seqused_k, page_size, cu_seqlens_q, seqlen_q, out)
     return _native.plan(FRAMEWORK, page_table, seqused_k, page_size, cu_seqlens_q, seqlen_q, out)
+
+
+def _refuse_any_gradient(name: str, tensors: Sequence[object]) -> None:
+    if is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tensors):
+        raise NotImplementedError(
+            f"an argument requires grad, but onepass.{name} has no gradient: "
+            "call it under torch.no_grad(), or detach the argument"
+        )
+
+
+def _mark_all_written(*tensors: Tensor | None) -> None:
+    for tensor in tensors:
+        if tensor is not None:
+            mark_written(tensor)
+
+
+def write_cache(update: Update, slots: Tensor) -> None:
+    _refuse_any_gradient("write_cache", update)
+    if is_traced():
+        from onepass._adapters.torch_cache_operators import traced_write_cache
+
+        traced_write_cache(*update, slots)
+    else:
+        _native.write_cache(FRAMEWORK, update, slots)
+        _mark_all_written(*update.written().values())
+
+
+def append(update: Update, arrays: tuple[Any, ...], settings: tuple[Any, ...]) -> tuple[Any, Any]:
+    _refuse_any_gradient("append", (*update, *arrays))
+    if is_traced():
+        from onepass._adapters.torch_cache_operators import traced_append
+
+        return traced_append(update, arrays, settings)
+    result = _native.append(FRAMEWORK, update, arrays, settings)
+    _mark_all_written(*update.written().values())
+    return result
+
+
+def merge(
+    outs: tuple[Tensor, ...], lses: tuple[Tensor, ...], out: Tensor | None, lse: Tensor | None
+) -> tuple[Any, Any]:
+    _refuse_any_gradient("merge", (*outs, *lses, out, lse))
+    if is_traced():
+        from onepass._adapters.torch_cache_operators import traced_merge
+
+        return traced_merge(outs, lses, out, lse)
+    result = _native.merge(FRAMEWORK, outs, lses, out, lse)
+    _mark_all_written(out, lse)
+    return result

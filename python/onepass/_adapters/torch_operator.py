@@ -15,7 +15,7 @@ def _new_out(q: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
     return q.new_empty((*q.shape[:-1], value_dim), dtype=dtype)
 
 
-def _filled(out: Tensor | None, result: Tensor) -> Tensor:
+def filled(out: Tensor | None, result: Tensor) -> Tensor:
     if out is None:
         return result
     # `copy_` would broadcast, convert and move without a word.
@@ -73,7 +73,7 @@ def traced_attention(
         q, k, v, out_dtype, return_lse, qv, alibi_slopes, sinks, arrays, given, causal, align,
         left, right, *others, hint,
     )  # fmt: skip
-    result = _filled(out, result)
+    result = filled(out, result)
     return (result, lse) if return_lse else result
 
 
@@ -100,4 +100,4 @@ def traced_plan(
     page_table: Tensor, seqused_k: Tensor, page_size: int, cu_seqlens_q: Tensor | None,
     seqlen_q: int, out: Tensor | None,
 ) -> Tensor:  # fmt: skip
-    return _filled(out, _plan(page_table, seqused_k, page_size, cu_seqlens_q, seqlen_q))
+    return filled(out, _plan(page_table, seqused_k, page_size, cu_seqlens_q, seqlen_q))
