@@ -34,6 +34,21 @@ constexpr std::uint16_t narrow_float16(float value) {
   return ((bits >> 16) & 0x8000U) | (magnitude > 0x7f800000U ? 0x7e00U : number);
 }
 
+/// E4M3. What is too large, infinity included, becomes the largest number, 448.
+constexpr std::uint8_t narrow_float8(float value) {
+  constexpr std::uint32_t kExponentShift = (127U - 7U) << 23;
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t magnitude = bits & 0x7fffffffU;
+  const std::uint32_t normal = lesser(round_off(magnitude - kExponentShift, 20), 0x7eU);
+  // Floats just above 2^14 are 2^-9 apart, as E4M3's subnormals are.
+  const std::uint32_t subnormal =
+      std::bit_cast<std::uint32_t>(float_from_bits(magnitude) + 0x1p14F) -
+      std::bit_cast<std::uint32_t>(0x1p14F);
+  const std::uint32_t number =
+      magnitude < std::bit_cast<std::uint32_t>(0x1p-6F) ? subnormal : normal;
+  return ((bits >> 24) & 0x80U) | (magnitude > 0x7f800000U ? 0x7fU : number);
+}
+
 inline float read_float(const void* data, DType dtype, Offset index) {
   if (dtype == DType::kFloat32) return static_cast<const float*>(data)[index];
   const std::uint16_t bits = static_cast<const std::uint16_t*>(data)[index];
