@@ -29,10 +29,10 @@ class Planned:
     def __init__(self, make_plan: Call, attend: Callable[[Inputs, Tensor], Tensor]) -> None:
         self.make_plan = make_plan
         self._plan_for = cache(make_plan)
-        self._attend = attend
+        self.attend = attend
 
     def __call__(self, inputs: Inputs) -> Tensor:
-        return self._attend(inputs, self._plan_for(inputs))
+        return self.attend(inputs, self._plan_for(inputs))
 
 
 def our_plan(workload: Workload, inputs: Inputs) -> Tensor:

@@ -91,13 +91,13 @@ class Report:
         for row in rows:
             ours = row.times_us.get(OURS)
             times = [
-                _number(row.times_us.get(name), ".1f") + "*" * (name in row.recorded)
+                number(row.times_us.get(name), ".1f") + "*" * (name in row.recorded)
                 for name in names
             ]
-            ratio = _number(row.ratio, ".3f") + "*" * (row.fastest_peer in row.recorded)
-            speed = _number(ours and row.workload.flops / ours / 1e6, ".3g")
-            share = _number(self._share_of_floor(row), ".0%")
-            plans = [_number(row.plan_us.get(name), ".1f") for name in planners]
+            ratio = number(row.ratio, ".3f") + "*" * (row.fastest_peer in row.recorded)
+            speed = number(ours and row.workload.flops / ours / 1e6, ".3g")
+            share = number(self._share_of_floor(row), ".0%")
+            plans = [number(row.plan_us.get(name), ".1f") for name in planners]
             cells.append([row.workload.name, *times, ratio, speed, share, *plans])
         return aligned(cells)
 
@@ -138,7 +138,7 @@ def _real_table(layers: Sequence[LayerResult]) -> list[str]:
     return [*aligned(cells), summary]
 
 
-def _number(value: float | None, style: str) -> str:
+def number(value: float | None, style: str) -> str:
     return "-" if value is None else format(value, style)
 
 

@@ -6,7 +6,7 @@ sustained run.
 
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 import torch
@@ -26,13 +26,29 @@ def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
+def captured(work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    """`work` runs once beforehand, so that whatever it prepares stays out of the graph."""
+    # `torch.cuda.graph` would empty the allocator's cache for every graph, which is slow.
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream()):
+        work()
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        try:
+            work()
+        finally:
+            graph.capture_end()
+    return graph
+
+
 class Entry:
     """A call over every input set. On CUDA it is a graph, which leaves host time out."""
 
     def __init__(self, call: Call, sets: Sequence[Inputs]) -> None:
         self._call = call
         self._sets = sets
-        self._graph = self._capture() if sets[0].q.is_cuda else None
+        self._graph = captured(self._one_pass) if sets[0].q.is_cuda else None
         self._seconds_for(1)  # The first replay uploads the graph.
         self._pass_seconds = self._seconds_for(1)
 
@@ -44,20 +60,6 @@ class Entry:
     def _one_pass(self) -> None:
         for inputs in self._sets:
             self._call(inputs)
-
-    def _capture(self) -> torch.cuda.CUDAGraph:
-        # `torch.cuda.graph` would empty the allocator's cache for every entry, which is slow.
-        graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(_capture_stream()):
-            self._one_pass()  # Whatever a call prepares for its inputs stays out of the graph.
-            torch.cuda.synchronize()
-            graph.capture_begin()
-            try:
-                self._one_pass()
-            finally:
-                graph.capture_end()
-        return graph
 
     def _seconds_for(self, passes: int) -> float:
         if self._graph is None:

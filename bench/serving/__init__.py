@@ -1,0 +1,1 @@
+"""A model served with continuous batching: `python -m bench.serving`."""
