@@ -1,4 +1,4 @@
-// Reading and writing single numbers of the float types, on the host.
+// Reading and writing single numbers, on the host.
 #pragma once
 
 #include <bit>
@@ -34,6 +34,18 @@ constexpr std::uint16_t narrow_float16(float value) {
   return ((bits >> 16) & 0x8000U) | (magnitude > 0x7f800000U ? 0x7e00U : number);
 }
 
+constexpr float widen_float8(std::uint8_t byte) {
+  const unsigned magnitude = byte & 0x7fU;
+  // In a float16's place, these bits give 2^-8 times the number, for subnormals too.
+  const unsigned half = (byte & 0x80U) << 8 | (magnitude == 0x7f ? 0x7e00U : magnitude << 7);
+  return widen_float16(half) * 0x1p8F;
+}
+
+/// `which` is 0 for the low four bits, and 1 for the high four.
+constexpr int widen_int4(std::uint8_t pair, int which) {
+  return ((pair >> 4 * which & 15) ^ 8) - 8;
+}
+
 /// E4M3. What is too large, infinity included, becomes the largest number, 448.
 constexpr std::uint8_t narrow_float8(float value) {
   constexpr std::uint32_t kExponentShift = (127U - 7U) << 23;
@@ -53,6 +65,15 @@ inline float read_float(const void* data, DType dtype, Offset index) {
   if (dtype == DType::kFloat32) return static_cast<const float*>(data)[index];
   const std::uint16_t bits = static_cast<const std::uint16_t*>(data)[index];
   return dtype == DType::kBFloat16 ? widen_bfloat16(bits) : widen_float16(bits);
+}
+
+/// Value `dim` of a row of any type that q, k or v may have, before any scale.
+inline float read_value(const void* row, DType dtype, Offset dim, Offset dim_stride) {
+  if (!is_narrow(dtype)) return read_float(row, dtype, dim * dim_stride);
+  const auto byte = static_cast<const std::uint8_t*>(row)[dim / values_in(dtype) * dim_stride];
+  if (dtype == DType::kFloat8) return widen_float8(byte);
+  return static_cast<float>(dtype == DType::kInt8 ? static_cast<std::int8_t>(byte)
+                                                  : widen_int4(byte, static_cast<int>(dim % 2)));
 }
 
 inline void write_float(void* data, DType dtype, Offset index, float value) {

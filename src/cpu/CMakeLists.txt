@@ -2,7 +2,7 @@ set(kernels baseline.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND kernels avx2.cpp avx512.cpp)
 endif()
-target_sources(onepass PRIVATE backend.cpp cache.cpp ${kernels})
+target_sources(onepass PRIVATE backend.cpp splits.cpp cache.cpp ${kernels})
 set_source_files_properties(${kernels} TARGET_DIRECTORY onepass
   PROPERTIES COMPILE_OPTIONS "-ffp-contract=fast;-fno-trapping-math")
 

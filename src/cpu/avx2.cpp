@@ -7,9 +7,8 @@
 
 namespace onepass::cpu {
 
-void forward_avx2(const Call& call, const Planner& planner, const WorkItem& item,
-                  Scratch& scratch) {
-  avx2::forward(call, planner, item, scratch);
+void forward_avx2(const Call& call, const Tile& tile, const Partials& partials, Scratch& scratch) {
+  avx2::forward(call, tile, partials, scratch);
 }
 
 }  // namespace onepass::cpu

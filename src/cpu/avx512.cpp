@@ -7,9 +7,9 @@
 
 namespace onepass::cpu {
 
-void forward_avx512(const Call& call, const Planner& planner, const WorkItem& item,
+void forward_avx512(const Call& call, const Tile& tile, const Partials& partials,
                     Scratch& scratch) {
-  avx512::forward(call, planner, item, scratch);
+  avx512::forward(call, tile, partials, scratch);
 }
 
 }  // namespace onepass::cpu

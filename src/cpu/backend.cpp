@@ -7,12 +7,14 @@
 #include <cstring>
 #include <memory>
 #include <new>
+#include <span>
 #include <string>
 
 #include "core/portable/planner.hpp"
 #include "core/portable/prefix_search.hpp"
 #include "cpu/cache.hpp"
 #include "cpu/kernel.hpp"
+#include "cpu/splits.hpp"
 
 namespace onepass::cpu {
 namespace {
@@ -50,15 +52,41 @@ Scratch* scratch_for(int threads) {
   return scratch.get();
 }
 
-/// One thread's share. Items are numbered on through the runs.
-void take_items(Kernel& kernel, const Call& call, const Planner& planner,
-                std::atomic<Offset>& next_item, Scratch& scratch) {
+/// What one thread does for a call.
+struct Worker {
+  Kernel& kernel;
+  const Call& call;
+  const Partials& partials;
+  Scratch& scratch;
+
+  void run(const Tile& tile) const { kernel(call, tile, partials, scratch); }
+
+  /// Attends to the keys that the item's partial results leave, and writes its rows.
+  void run(const WorkItem& item, const TileShape& shape) const {
+    const Sequence& sequence = item.sequence;
+    QueryRow rows[kMaxSlabs * kSlabRows];
+    QueryRow* end = rows;
+    for (int token = item.queries.begin; token < item.queries.end; ++token) {
+      for (int i = 0; i < shape.heads; ++i) *end++ = {&sequence, token, item.first_head + i};
+    }
+    run({.rows = {rows, end},
+         .slab_rows = shape.slab_tokens * shape.heads,
+         .is_decoding = waits_on_memory(Offset{sequence.queries.length} * shape.heads),
+         .source = sequence.keys,
+         .kv_head = item.kv_head,
+         .keys = {.begin = greater(item.keys.begin, partials.share_of(sequence).end_key),
+                  .end = item.keys.end}});
+  }
+};
+
+/// Items are numbered on through the runs.
+void take_items(const Worker& worker, const Planner& planner, std::atomic<Offset>& next_item) {
   Offset item = next_item++;
   Offset run_start = 0;
   for (int run = 0; run < planner.runs(); ++run) {
     const Offset run_end = run_start + planner.items_in(run);
     for (; item < run_end; item = next_item++) {
-      kernel(call, planner, planner.item(run, static_cast<int>(item - run_start)), scratch);
+      worker.run(planner.item(run, static_cast<int>(item - run_start)), planner.tile);
     }
     run_start = run_end;
   }
@@ -87,12 +115,21 @@ class CpuBackend final : public Backend {
   void forward(const Call& call, const Execution& execution) const override {
     const int allowed = threads_of(execution);
     const Planner planner = plan(call, allowed);
+    const Splits splits(call);
+    const std::span<const Tile> early_tiles = splits.tiles();
     Scratch* scratch = scratch_for(allowed);
     std::atomic<Offset> next_item = 0;
 
     // The team keeps its size even if there are fewer items: resizing it restarts threads.
-#pragma omp parallel num_threads(allowed) if (count_items(planner) > 1)
-    take_items(*kernel_, call, planner, next_item, scratch[omp_get_thread_num()]);
+#pragma omp parallel num_threads(allowed) if (count_items(planner) > 1 || !early_tiles.empty())
+    {
+      const Worker worker{*kernel_, call, splits.partials(), scratch[omp_get_thread_num()]};
+      if (!early_tiles.empty()) {  // Most calls need not pay for this loop's barrier.
+#pragma omp for schedule(dynamic)
+        for (const Tile& tile : early_tiles) worker.run(tile);
+      }
+      take_items(worker, planner, next_item);
+    }
   }
 
   void make_plan(const PlanCall& call, const Execution& /*execution*/) const override {

@@ -6,9 +6,9 @@
 
 namespace onepass::cpu {
 
-void forward_baseline(const Call& call, const Planner& planner, const WorkItem& item,
+void forward_baseline(const Call& call, const Tile& tile, const Partials& partials,
                       Scratch& scratch) {
-  baseline::forward(call, planner, item, scratch);
+  baseline::forward(call, tile, partials, scratch);
 }
 
 }  // namespace onepass::cpu

@@ -2,23 +2,35 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
+#include <span>
 
 #include "core/call.hpp"
-#include "core/portable/planner.hpp"
+#include "cpu/partials.hpp"
 
 namespace onepass::cpu {
 
 constexpr int kSlabRows = 64;  ///< Query rows, over all heads, that are multiplied together.
 constexpr int kMaxSlabs = 4;   ///< Slabs that share each widened block of K and V.
 
-/// Room for one thread's tile. Its contents mean nothing between work items.
+/// Room for one thread's tile. Its contents mean nothing between tiles.
 struct alignas(64) Scratch {
-  std::byte bytes[5 << 19];
+  std::byte bytes[3 << 20];
 };
 
-/// Writes every row of one work item.
-using Kernel = void(const Call& call, const Planner& planner, const WorkItem& item,
-                    Scratch& scratch);
+/// Query rows of one KV head, and a run of keys for them to attend to.
+struct Tile {
+  std::span<const QueryRow> rows;  ///< Padding rows come last.
+  int slab_rows = kSlabRows;       ///< Each run of this many is a slab.
+  bool is_decoding = false;        ///< Its sequences have so few rows that it waits on memory.
+  Span source;                     ///< Where the keys lie.
+  int kv_head = 0;
+  Range keys;
+  /// Which partial result of each row this is. If none, the rows are finished and written.
+  std::optional<int> piece;
+};
+
+using Kernel = void(const Call& call, const Tile& tile, const Partials& partials, Scratch& scratch);
 
 Kernel forward_baseline;
 Kernel forward_avx2;

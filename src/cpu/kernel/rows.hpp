@@ -2,10 +2,14 @@
 // element type or a stride.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <utility>
 
 #include "core/elements.hpp"
+#include "core/portable/batch.hpp"
 #include "core/portable/views.hpp"
 #include "cpu/kernel/vector.hpp"
 
@@ -40,78 +44,146 @@ inline Floats load_widened(const std::byte* from) {
   return __builtin_bit_cast(Floats, bits << 16);
 }
 
-/// The rows of one sequence in q, k, v or out.
+/// Each lane gets one byte, with its sign.
+inline Ints load_bytes(const std::byte* from) {
+#if ONEPASS_VECTOR_BITS == 512
+  return __builtin_bit_cast(Ints, _mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from)));
+#elif ONEPASS_VECTOR_BITS == 256
+  return __builtin_bit_cast(Ints, _mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+#else
+  using Bytes [[gnu::vector_size(kLanes)]] = std::int8_t;
+  return __builtin_convertvector(load<Bytes>(from), Ints);
+#endif
+}
+
+inline Floats to_floats(Ints integers) { return __builtin_convertvector(integers, Floats); }
+
+/// It makes no subnormal float on the way, since those are slow.
+inline Floats widen_float8s(Ints bytes) {
+  const Ints magnitude = bytes & 0x7f;
+  const Ints normal = magnitude == 0x7f ? 0x7fc00000 + Ints{} : (magnitude << 20) + (120 << 23);
+  const auto subnormal = __builtin_bit_cast(Ints, to_floats(magnitude) * 0x1p-9F);
+  return __builtin_bit_cast(Floats, (magnitude < 8 ? subnormal : normal) | (bytes & INT32_MIN));
+}
+
+/// The lanes of `a` and `b` in turn, from lane `First` of each.
+template <std::size_t First, std::size_t... Lane>
+inline Ints zip(Ints a, Ints b, std::index_sequence<Lane...> /*lanes*/) {
+  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+}
+
+/// Widens `kLanes` elements. Only integers have a `scale`.
+template <DType Type>
+inline void widen(const std::byte* from, float scale, float* to) {
+  if constexpr (Type == DType::kInt4Pair) {
+    const Ints pairs = load_bytes(from);
+    const Ints low = ((pairs & 15) ^ 8) - 8;
+    store(to, to_floats(zip<0>(low, pairs >> 4, EveryLane{})) * scale);
+    store(to + kLanes, to_floats(zip<kLanes / 2>(low, pairs >> 4, EveryLane{})) * scale);
+  } else if constexpr (Type == DType::kInt8) {
+    store(to, to_floats(load_bytes(from)) * scale);
+  } else if constexpr (Type == DType::kFloat8) {
+    store(to, widen_float8s(load_bytes(from)));
+  } else {
+    store(to, load_widened<Type>(from));
+  }
+}
+
+/// The rows of q, k, v or out.
 class Rows {
  public:
-  Rows(const HeadsView& view, DType dtype, int dims, const Span& span)
-      : view_(view), dtype_(dtype), dims_(dims), span_(span) {}
+  Rows(const HeadsView& view, DType dtype, int dims, const HeadsView& scales = {})
+      : view_(view), scales_(scales), dtype_(dtype), dims_(dims) {}
 
   /// Floats in a widened row: whole vectors.
   [[nodiscard]] int width() const { return round_up(dims_, kLanes); }
 
-  /// Widens one head's rows for `tokens`, and pads each with zeros. Meanwhile the first rows of
-  /// `upcoming` start on their way into the cache.
-  void read(Range tokens, int head, float* to, Range upcoming = {}) const {
-    if (dtype_ == DType::kFloat32) return read_as<DType::kFloat32>(tokens, head, to, upcoming);
-    if (dtype_ == DType::kFloat16) return read_as<DType::kFloat16>(tokens, head, to, upcoming);
-    read_as<DType::kBFloat16>(tokens, head, to, upcoming);
+  /// Widens one head's rows, `pitch` floats apart, and pads each with zeros. Meanwhile the first
+  /// rows of `upcoming` start on their way into the cache.
+  void read(std::span<const Slot> slots, int head, float* to, int pitch,
+            std::span<const Slot> upcoming = {}) const {
+    using enum DType;
+    const Reading reading{slots, upcoming, head, to, pitch};
+    if (dtype_ == kBFloat16) return read_as<kBFloat16>(reading);
+    if (dtype_ == kFloat16) return read_as<kFloat16>(reading);
+    if (dtype_ == kFloat8) return read_as<kFloat8>(reading);
+    if (dtype_ == kInt8) return read_as<kInt8>(reading);
+    if (dtype_ == kInt4Pair) return read_as<kInt4Pair>(reading);
+    read_as<kFloat32>(reading);
   }
 
-  void write(int token, int head, const double* from, double factor) const {
-    if (dtype_ == DType::kFloat32) return write_as<DType::kFloat32>(token, head, from, factor);
-    if (dtype_ == DType::kFloat16) return write_as<DType::kFloat16>(token, head, from, factor);
-    write_as<DType::kBFloat16>(token, head, from, factor);
+  void write(Slot slot, int head, const double* from, double factor) const {
+    if (dtype_ == DType::kFloat32) return write_as<DType::kFloat32>(slot, head, from, factor);
+    if (dtype_ == DType::kFloat16) return write_as<DType::kFloat16>(slot, head, from, factor);
+    write_as<DType::kBFloat16>(slot, head, from, factor);
   }
 
  private:
   static constexpr int kCacheLine = 64;
 
+  struct Reading {
+    std::span<const Slot> slots;
+    std::span<const Slot> upcoming;
+    int head;
+    float* to;
+    int pitch;
+  };
+
   template <DType Type>
-  [[nodiscard]] std::byte* address(int token, int head) const {
-    const int row = span_.first_row + token;
-    if constexpr (Type == DType::kFloat32) {
-      return reinterpret_cast<std::byte*>(view_.row<float>(span_.batch, row, head));
-    }
-    return reinterpret_cast<std::byte*>(view_.row<std::uint16_t>(span_.batch, row, head));
+  [[nodiscard]] std::byte* address(Slot slot, int head) const {
+    using Element = std::array<std::byte, bytes_of(Type)>;
+    return view_.row<Element>(slot.entry, slot.token, head)->data();
   }
 
   template <DType Type>
-  void read_as(Range tokens, int head, float* to, Range upcoming) const {
+  void read_as(const Reading& reading) const {
     constexpr Offset kBytes = bytes_of(Type);
+    constexpr int kValues = values_in(Type);
+    constexpr bool kHasScales = Type == DType::kInt8 || Type == DType::kInt4Pair;
+    auto [slots, upcoming, head, to, pitch] = reading;
     const int dims = dims_;
     const int padded = width();
-    const int vectorised = view_.dim_stride == 1 ? dims - dims % kLanes : 0;
-    for (int i = 0; i < tokens.size(); ++i, to += padded) {
+    const Offset vectorised = view_.dim_stride == 1 ? dims / kValues / kLanes * kLanes : 0;
+    for (std::size_t i = 0; i < slots.size(); ++i, to += pitch) {
       if (i < upcoming.size()) {
-        const std::byte* later = address<Type>(upcoming.begin + i, head);
-        for (Offset byte = 0; byte < vectorised * kBytes; byte += kCacheLine) {
-          __builtin_prefetch(later + byte, /*write*/ 0, /*second-level cache*/ 2);
-        }
+        const std::byte* later = address<Type>(upcoming[i], head);
+        for (Offset byte = 0; byte < vectorised * kBytes; byte += kCacheLine)
+          prefetch(later + byte);
+        if constexpr (kHasScales) prefetch(scale_of(upcoming[i], head));
       }
-      const std::byte* row = address<Type>(tokens.begin + i, head);
-      for (int dim = 0; dim < vectorised; dim += kLanes) {
-        store(to + dim, load_widened<Type>(row + dim * kBytes));
+      const std::byte* row = address<Type>(slots[i], head);
+      const float scale = kHasScales ? *scale_of(slots[i], head) : 1;
+      for (Offset element = 0; element < vectorised; element += kLanes) {
+        widen<Type>(row + element * kBytes, scale, to + element * kValues);
       }
-      if (vectorised == dims) continue;
+      if (vectorised * kValues == dims) continue;
       store(to + padded - kLanes, Floats{});
-      for (int dim = vectorised; dim < dims; ++dim) {
-        to[dim] = read_float(row, Type, dim * view_.dim_stride);
+      for (Offset dim = vectorised * kValues; dim < dims; ++dim) {
+        to[dim] = read_value(row, Type, dim, view_.dim_stride) * scale;
       }
     }
   }
 
+  [[nodiscard]] const float* scale_of(Slot slot, int head) const {
+    return scales_.row<float>(slot.entry, slot.token, head);
+  }
+
+  static void prefetch(const void* address) {
+    __builtin_prefetch(address, /*write*/ 0, /*second-level cache*/ 2);
+  }
+
   template <DType Type>
-  void write_as(int token, int head, const double* from, double factor) const {
-    std::byte* row = address<Type>(token, head);
+  void write_as(Slot slot, int head, const double* from, double factor) const {
+    std::byte* row = address<Type>(slot, head);
     for (int dim = 0; dim < dims_; ++dim) {
       write_float(row, Type, dim * view_.dim_stride, static_cast<float>(from[dim] * factor));
     }
   }
 
   HeadsView view_;
+  HeadsView scales_;
   DType dtype_;
   int dims_;
-  Span span_;
 };
 
 }  // namespace onepass::cpu::ONEPASS_ISA

@@ -5,6 +5,7 @@
 #include <limits>
 #include <utility>
 
+#include "core/call.hpp"
 #include "core/portable/range.hpp"
 #include "core/portable/score_options.hpp"
 #include "cpu/kernel.hpp"
@@ -19,14 +20,16 @@ namespace onepass::cpu::ONEPASS_ISA {
 class Softmax {
  public:
   struct Row {
-    Range keys;  ///< Those that it sees.
-    int position = 0;
+    Range keys;        ///< Those that it sees.
+    int position = 0;  ///< From that of key 0.
     float slope = 0;
   };
 
-  void start(int rows) {
-    width_ = rows < kLanes ? static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)))
-                           : round_up(rows, kLanes);
+  /// With `one_lane_each`, the order of a row's sums does not depend on how many rows there are.
+  void start(int rows, bool one_lane_each) {
+    width_ = rows < kLanes && !one_lane_each
+                 ? static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)))
+                 : round_up(rows, kLanes);
     for (int row = rows; row < width_; ++row) describe(row, {});
     for (int lane = 0; lane < lanes(); ++lane) {
       // Not -inf, so that a row with no key yet never computes -inf minus -inf.
@@ -49,7 +52,8 @@ class Softmax {
   [[nodiscard]] int width() const { return width_; }
 
   /// Turns the products q · k for `keys` into weights, exp(score - peak), in place.
-  void exponentiate(float* scores, Range keys, bool needs_mask, const ScoreOptions& options) {
+  void exponentiate(float* scores, Range keys, bool needs_mask, const Call& call) {
+    const ScoreOptions& options = call.scores;
     const int keys_per_vector = lanes() / width_;
     needs_mask = needs_mask || keys.size() % keys_per_vector != 0;
     const bool is_plain = !needs_mask && options.softcap == 0 && !options.alibi_slopes;
@@ -58,7 +62,8 @@ class Softmax {
                           .stride = lanes(),
                           .vectors = ceil_div(keys.size(), keys_per_vector)};
       const Floats block_peak =
-          is_plain ? scale(column, options.scale) : adjust(column, lane, keys, options);
+          is_plain ? scale(column, options.scale)
+                   : adjust(column, lane, keys, options, call.visibility.world_size);
       const Floats old_peak = load(peak_ + lane);
       const Floats peak = raise_to(old_peak, peak_across(block_peak, width_, EveryLane{}));
       const Floats correction = exp(old_peak - peak);
@@ -107,7 +112,8 @@ class Softmax {
     return peak;
   }
 
-  [[nodiscard]] Floats adjust(Column column, int lane, Range keys, ScoreOptions options) const {
+  [[nodiscard]] Floats adjust(Column column, int lane, Range keys, ScoreOptions options,
+                              int key_spacing) const {
     const int keys_per_vector = lanes() / width_;
     const auto begin = load<Ints>(begin_ + lane);
     const auto row_end = load<Ints>(end_ + lane);
@@ -120,7 +126,8 @@ class Softmax {
       Floats score = load(column[i]) * options.scale;
       if (options.softcap > 0) score = options.softcap * tanh(score / options.softcap);
       if (options.alibi_slopes) {
-        const Ints distance = key < position ? position - key : key - position;
+        const Ints ahead = key * key_spacing - position;
+        const Ints distance = ahead < 0 ? -ahead : ahead;
         score -= slope * __builtin_convertvector(distance, Floats);
       }
       score = key < begin ? broadcast(kHidden) : score;
