@@ -1,4 +1,5 @@
-set(tables extreme_cases.cpp feature_cases.cpp random_cases.cpp shape_cases.cpp)
-target_sources(onepass PRIVATE compare.cpp fixture.cpp suite.cpp ${tables})
+set(tables cache_cases.cpp extreme_cases.cpp feature_cases.cpp plan_cases.cpp random_cases.cpp
+  serving_cases.cpp shape_cases.cpp)
+target_sources(onepass PRIVATE compare.cpp fixture.cpp fixture_cache.cpp suite.cpp ${tables})
 # The tables are built once, and optimising them would only slow the install.
 set_source_files_properties(${tables} TARGET_DIRECTORY onepass PROPERTIES COMPILE_OPTIONS -O0)

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "conformance/random.hpp"
 #include "onepass/problem.hpp"
 
 namespace onepass::conformance {
@@ -23,6 +24,16 @@ struct Lengths {
 inline Lengths dense(int batch, int tokens) { return {.used = std::vector(batch, tokens)}; }
 inline Lengths padded(const std::vector<int>& used) { return {.used = used, .padding = 5}; }
 inline Lengths packed(const std::vector<int>& used) { return {.used = used, .packed = true}; }
+/// As long as the longest sequence, so a page table has no column to spare.
+inline Lengths cached(const std::vector<int>& used) { return {.used = used}; }
+
+/// Random lengths, of which some are 0.
+inline std::vector<int> ragged(int count, int longest) {
+  Random random(count + longest);
+  std::vector<int> lengths(count);
+  for (int& length : lengths) length = random.one_in(8) ? 0 : random.between(1, longest);
+  return lengths;
+}
 
 enum Axis : int { kBatch, kToken, kHead, kDim };
 
@@ -34,6 +45,48 @@ struct Layout {
   int row_gap = 0;                ///< Unused elements after each row.
   std::optional<Axis> reversed;   ///< Its stride is negative.
   std::optional<Axis> broadcast;  ///< Its stride is 0.
+  bool far = false;               ///< Unused batch entries, or pages, fill the first 2^31 elements.
+};
+
+/// Which of q, k and v are views of one tensor.
+enum class Storage : int {
+  kSeparate,
+  kQkvByHeads,
+  kKvByHeads,
+  kKvByDims,  ///< Each row holds v and then k, as in a latent cache.
+};
+
+/// Sequences that start with the first one's pages.
+struct Prefix {
+  int keys = 0;
+  std::vector<int> sequences;
+};
+
+enum class Descales : int { kNone, kPerHead, kScalar };
+
+/// What makes the keys a cache. Entries and pages come in a shuffled order, with some to spare.
+struct Cache {
+  int page_size = 0;  ///< 0: contiguous.
+  bool batch_indices = false;
+  std::vector<int> left_padding;  ///< Repeated over the sequences.
+  std::vector<Prefix> prefixes;   ///< Shorter ones first, where they nest.
+  std::optional<DType> dtype;     ///< If it is narrow.
+  bool float8_queries = false;
+  Descales descales = Descales::kNone;
+};
+
+/// How the case's keys were dealt to ranks.
+struct Ranks {
+  int world_size = 1;
+  int rank = 0;
+  std::vector<int> total_keys;
+};
+
+enum class Planning : int {
+  kNone,
+  kFresh,
+  kStale,    ///< The lengths change after the plan is made.
+  kGarbage,  ///< The plan's words are random.
 };
 
 /// One element of q, k or v.
@@ -51,10 +104,10 @@ using Values = std::function<float(const Element&)>;
 
 enum class Slopes : int { kNone, kPerHead, kPerSequence };
 
-/// Replaces the contents of one of the problem's length vectors.
+/// Replaces the contents of one of the problem's index tensors.
 struct BadLengths {
-  std::optional<Tensor> Problem::* argument;
-  std::vector<std::int64_t> values;
+  std::function<std::optional<Tensor>&(Problem&)> argument;
+  std::vector<std::int64_t> values;  ///< Repeated to fill it.
 };
 
 struct Case {
@@ -65,6 +118,16 @@ struct Case {
   int head_dim = 64;
   int value_dim = head_dim;
   Mask mask;
+
+  Cache cache;
+  bool latent = false;  ///< It has qv.
+  Ranks ranks;
+  Planning plan = Planning::kNone;
+  int sharers = 0;  ///< How many sequences a fresh plan must put in groups.
+  /// Each sequence is then run again alone, and cut into chunks, and must give the same bits. The
+  /// queries must be packed, with no padding.
+  bool batch_invariant = false;
+  int max_seqlen_q = 0;
 
   std::optional<float> scale;
   float softcap = 0;
@@ -80,7 +143,7 @@ struct Case {
   Layout v_layout = k_layout;
   Layout out_layout;
   Layout lse_layout = {.heads_first = true};
-  bool interleaved = false;  ///< q, k and v are slices, along the heads, of one tensor.
+  Storage storage = Storage::kSeparate;
 
   Values q;
   Values k;
@@ -95,6 +158,17 @@ struct Case {
 };
 
 constexpr Mask kCausal{.causal = true};
+
+/// The part of a case that one rank computes.
+inline Case dealt(Case description, int world_size, int rank) {
+  description.ranks = {world_size, rank, description.keys.used};
+  for (int& used : description.keys.used) used = (used + world_size - 1 - rank) / world_size;
+  return description;
+}
+
+inline Values constant(float value) {
+  return [value](const Element&) { return value; };
+}
 
 /// The types that a case runs in. Each new mix of a 16-bit type, head sizes, softcap and ALiBi
 /// costs a GPU a second of compiling, so most cases keep to head sizes 64, 128 and 256.
@@ -116,8 +190,13 @@ void add_shape_cases(Cases& cases);
 void add_feature_cases(Cases& cases);
 void add_extreme_cases(Cases& cases);
 void add_random_cases(Cases& cases);
+// The names of all cases with a cache start with "serving/".
+void add_cache_cases(Cases& cases);
+void add_serving_cases(Cases& cases);
+void add_plan_cases(Cases& cases);
 
 [[nodiscard]] Case random_case(std::uint64_t seed);
+[[nodiscard]] Case random_serving_case(std::uint64_t seed);
 
 /// The whole suite.
 [[nodiscard]] const std::vector<Case>& all_cases();

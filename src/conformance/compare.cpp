@@ -50,6 +50,7 @@ struct Finding {
   Deviation lse;
   double rounding = 0;
   double explicable = 0;
+  double underflow = 0;
   double lse_bound = 0;
 };
 
@@ -59,10 +60,9 @@ struct Magnitude {
   double largest = 0;
 };
 
-Magnitude magnitude_of(const Tensor& rows, Place place) {
+Magnitude magnitude_of(const Operands::Row& row) {
   Magnitude magnitude;
-  for (Index dim = 0; dim < dims_of(rows); ++dim) {
-    const double element = element_of(rows, place, dim);
+  for (const double element : row) {
     magnitude.norm += element * element;
     magnitude.largest = std::max(magnitude.largest, std::abs(element));
   }
@@ -147,7 +147,7 @@ class Comparison {
     Faults lse;
     for (const Finding& row : rows_) {
       const double bound = std::min(2 * plain_error_ + row.rounding, row.explicable);
-      const double least = row.sequence < 0 ? 0 : underflow(problem_.q.dtype);
+      const double least = row.sequence < 0 ? 0 : row.underflow;
       out.check(row, row.out, strictness_.exact ? least : bound + least);
       lse.check(row, row.lse, row.lse_bound);
     }
@@ -163,27 +163,27 @@ class Comparison {
   };
 
   void examine(Index sequence, Index kv_head) {
-    Reference reference(problem_, sequence, kv_head, {});
-    PlainAttention<InputPrecision> plain(problem_, sequence, kv_head, {problem_.q.dtype});
-    std::vector<KeySize> keys;
-    for (Index key = 0; key < reference.keys().length; ++key) {
-      const Place place = reference.keys().place(key, kv_head);
-      keys.push_back(
-          {magnitude_of(problem_.k, place).norm, magnitude_of(problem_.v, place).largest});
+    const Operands operands(problem_, sequence, kv_head);
+    Reference reference(operands, {});
+    PlainAttention<InputPrecision> plain(operands, {problem_.out.dtype});
+    std::vector<KeySize> keys(operands.keys().length);
+    for (Index key = operands.first_seen_key(); key < std::ssize(keys); ++key) {
+      const auto [k, v] = operands.key(key);
+      keys[key] = {magnitude_of(k).norm, magnitude_of(v).largest};
     }
 
     const Index group = heads_of(problem_.q) / heads_of(problem_.k);
-    for (Index token = 0; token < reference.queries().length; ++token) {
+    for (Index token = 0; token < operands.queries().length; ++token) {
       for (Index head = kv_head * group; head < (kv_head + 1) * group; ++head) {
         const Reference::Row& expected = reference.attend(token, head);
         const std::vector<float>& plain_out = plain.attend(token, head).out;
         for (std::size_t dim = 0; dim < plain_out.size(); ++dim) {
           plain_error_ = std::max(plain_error_, std::abs(plain_out[dim] - expected.out[dim]));
         }
-        Finding& row = measure(reference.queries().place(token, head), expected);
+        Finding& row = measure(operands.queries().place(token, head), expected);
         row.sequence = sequence;
         row.token = token;
-        allow(row, expected, keys);
+        allow(row, expected, magnitude_of(operands.query(token, head)).norm, keys);
       }
     }
   }
@@ -196,7 +196,7 @@ class Comparison {
       if (rows_[index].sequence >= 0) continue;
       const Place place{index / heads / tokens, index / heads % tokens, index % heads};
       expected.lse = sink_of(problem_, place.head);
-      allow(measure(place, expected), expected, {});
+      allow(measure(place, expected), expected, 0, {});
     }
   }
 
@@ -217,9 +217,9 @@ class Comparison {
     return row;
   }
 
-  void allow(Finding& row, const Reference::Row& expected, const std::vector<KeySize>& keys) const {
+  void allow(Finding& row, const Reference::Row& expected, double query_norm,
+             const std::vector<KeySize>& keys) const {
     const double scale = std::abs(scale_of(problem_));
-    const double query_norm = keys.empty() ? 0 : magnitude_of(problem_.q, row.place).norm;
     // Each of these is weighted by the keys' probabilities.
     double score_error = 0;
     double value_size = 0;
@@ -241,14 +241,25 @@ class Comparison {
     double largest_out = 0;
     for (const double element : expected.out)
       largest_out = std::max(largest_out, std::abs(element));
-    const double unit = roundoff(problem_.q.dtype);
+    const double unit = roundoff(problem_.out.dtype);
     // Rounding out once, and each weight once with errors that do not conspire. It matters when the
     // problem is so small that plain attention is lucky.
     row.rounding = (unit + kSumError) * (largest_out + std::sqrt(value_squares));
     row.explicable = (3 * unit + 4 * kSumError + 2 * score_error) * value_size;
+    row.underflow = underflow(problem_.out.dtype) * (1 + scaled_weight_underflows(expected));
     if (std::isfinite(expected.lse)) {
       row.lse_bound = score_error + kSumError * (8 + std::abs(expected.lse) / 2);
     }
+  }
+
+  /// With an integer cache, each weight may be multiplied by its `v_scale` before it is rounded. It
+  /// may then underflow, and the integers magnify that. The weights are those against the peak.
+  [[nodiscard]] double scaled_weight_underflows(const Reference::Row& expected) const {
+    if (!problem_.quantization.v_scale || expected.probabilities.empty()) return 0;
+    const auto weights =
+        std::ranges::count_if(expected.probabilities, [](double p) { return p > 0; });
+    const double largest_integer = problem_.v.dtype == DType::kInt8 ? 128 : 8;
+    return largest_integer * std::sqrt(weights) * std::ranges::max(expected.probabilities);
   }
 
   const Problem& problem_;

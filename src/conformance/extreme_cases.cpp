@@ -83,6 +83,10 @@ void add_profiles(Cases& cases) {
     }
     cases.add(name + "_decode", kBFloat16AndFloat32,
               Extremes{profile}.applied_to({.queries = dense(1, 1), .keys = dense(1, 2200)}));
+    cases.add(
+        "serving/" + name, kBFloat16,
+        Extremes{profile}.applied_to(
+            {.queries = dense(2, 1), .keys = cached({2200, 70}), .cache = {.page_size = 16}}));
     cases.add(name + "_causal", kBFloat16,
               Extremes{profile}.applied_to({.queries = dense(1, 300), .mask = kCausal}));
     Case capped = few_rows;
@@ -108,10 +112,6 @@ void add_profiles(Cases& cases) {
                  .keys = dense(1, 500),
                  .mask = {.causal = true, .window_left = 270},
                  .sinks = {1}}));
-}
-
-Values constant(float value) {
-  return [value](const Element&) { return value; };
 }
 
 /// One key scores `lead` above the ordinary scores of all others.
@@ -160,11 +160,65 @@ void add_known_traps(Cases& cases) {
   cases.add("extreme/large_values", kAll, large_values);
 }
 
+/// Each split of a long decode has its own peak, and the merge must survive any gap between them.
+void add_split_traps(Cases& cases) {
+  const Case split{.queries = dense(2, 3),
+                   .keys = cached({1500, 900}),
+                   .mask = kCausal,
+                   .cache = {.page_size = 64}};
+  Case with_sinks = split;
+  with_sinks.sinks = {1, 600, -600};
+  cases.add("serving/extreme/some_rows_and_sinks", kBFloat16AndFloat32,
+            Extremes{.profile = sawtooth, .row_period = 2}.applied_to(with_sinks));
+  Case wide = split;
+  wide.head_dim = wide.value_dim = 128;
+  cases.add("serving/extreme/rising_head_128", DType::kFloat16,
+            Extremes{.profile = rising, .max_exponent = 30}.applied_to(wide));
+  Case planned = split;
+  planned.cache.prefixes = {{.keys = 640, .sequences = {0, 1}}};
+  planned.plan = Planning::kFresh;
+  planned.sharers = 2;
+  cases.add("serving/extreme/falling_with_a_plan", kBFloat16,
+            Extremes{falling}.applied_to(planned));
+  cases.add("serving/extreme/rising_with_a_plan", kBFloat16, Extremes{rising}.applied_to(planned));
+
+  for (const int lead : {8, 40, 200}) {
+    Case ruled = ruling_key(static_cast<float>(lead));
+    ruled.queries = dense(1, 1);
+    ruled.cache = {.page_size = 16};
+    cases.add(concat("serving/extreme/ruling_key_", lead, "_nats"), kBFloat16, ruled);
+  }
+
+  // Sums of float8 products drift unless they move on to float32. An invariant call has one split.
+  for (const bool invariant : {false, true}) {
+    const std::string suffix = invariant ? "_one_split" : "";
+    const Cache float8{.page_size = 64, .dtype = DType::kFloat8};
+    cases.add("serving/float8/long_sum" + suffix, DType::kFloat16,
+              {.queries = packed({1}),
+               .keys = cached({131072}),
+               .heads = 1,
+               .cache = float8,
+               .batch_invariant = invariant,
+               .q = constant(0),
+               .v = constant(1.5F),
+               .exact = true});
+    Case ruled = ruling_key(10);
+    ruled.queries = packed({1});
+    ruled.keys = cached({40000});
+    ruled.kv_heads = 1;
+    ruled.cache = float8;
+    ruled.batch_invariant = invariant;
+    ruled.v = [](const Element& at) { return 1.5F + at.noise / 4; };
+    cases.add("serving/float8/strong_key_among_weak" + suffix, DType::kFloat16, ruled);
+  }
+}
+
 }  // namespace
 
 void add_extreme_cases(Cases& cases) {
   add_profiles(cases);
   add_known_traps(cases);
+  add_split_traps(cases);
 }
 
 }  // namespace onepass::conformance

@@ -4,8 +4,10 @@
 #include <array>
 #include <cmath>
 
-#include "conformance/reference.hpp"
+#include "conformance/operands.hpp"
+#include "conformance/tensors.hpp"
 #include "core/elements.hpp"
+#include "core/portable/quantize.hpp"
 
 namespace onepass::conformance {
 namespace {
@@ -40,64 +42,86 @@ Tensor::Extents shape_for(const Lengths& lengths, int heads, int dims) {
   return {lengths.packed ? 1 : std::ssize(lengths.used), tokens_for(lengths), heads, dims};
 }
 
-/// A view of some axes of `tensor`, in the order given.
-Tensor with_axes(const Tensor& tensor, std::initializer_list<Axis> axes) {
-  Tensor view{.data = tensor.data, .dtype = tensor.dtype};
-  for (const Axis axis : axes) {
-    view.shape[view.rank] = tensor.shape[axis];
-    view.strides[view.rank++] = tensor.strides[axis];
-  }
-  return view;
-}
+/// Fills one of the inputs, a row at a time.
+struct Filler {
+  const Tensor& tensor;
+  const Values& values;
+  const std::optional<Tensor>& descales;
+  const std::optional<Tensor>& scales;
 
-std::byte* address_of(const Tensor& tensor, Index offset) {
-  return static_cast<std::byte*>(tensor.data) + offset * bytes_of(tensor.dtype);
-}
-
-Tensor slice_heads(Tensor tensor, Index first, Index count) {
-  tensor.data = address_of(tensor, first * tensor.strides[tensor.rank - 2]);
-  tensor.shape[tensor.rank - 2] = count;
-  return tensor;
-}
-
-template <int Depth = 0, typename Visit>
-void for_each_offset(const Tensor& tensor, const Visit& visit, Index start = 0) {
-  if (Depth == tensor.rank) return visit(start);
-  if constexpr (Depth < Tensor::kMaxRank) {
-    for (Index i = 0; i < tensor.shape[Depth]; ++i) {
-      for_each_offset<Depth + 1>(tensor, visit, start + i * tensor.strides[Depth]);
+  void fill(Element at, Place place, Index kv_head, Random& random) const {
+    std::vector<float> row(dims_of(tensor));
+    for (at.dim = 0; at.dim < std::ssize(row); ++at.dim) {
+      at.noise = random.normal();
+      row[at.dim] = values ? values(at) : at.noise;
+    }
+    if (scales) return store_integers(row, place, scale_at(*scales, place));
+    const auto descale = static_cast<float>(descale_of(descales, at.sequence, kv_head));
+    for (Index dim = 0; dim < std::ssize(row); ++dim) {
+      store(tensor, offset_of(tensor, place, dim), row[dim] / descale);
     }
   }
-}
 
-void write_indices(const Tensor& vector, const std::vector<Index>& values) {
-  for (Index i = 0; i < std::ssize(values); ++i) {
-    const Index offset = i * vector.strides[0];
-    if (vector.dtype == DType::kInt64) {
-      static_cast<std::int64_t*>(vector.data)[offset] = values[i];
-    } else {
-      static_cast<std::int32_t*>(vector.data)[offset] = static_cast<std::int32_t>(values[i]);
+  /// As the cache write does, so about half of the scales are negative.
+  void store_integers(const std::vector<float>& row, Place place, float& scale) const {
+    unsigned greatest = 0;
+    for (const float value : row) greatest = std::max(greatest, IntegerScale::key_of(value));
+    const IntegerScale integers(tensor.dtype, greatest);
+    scale = integers.value();
+    const bool pairs = tensor.dtype == DType::kInt4Pair;
+    for (Index i = 0; i < tensor.shape[tensor.rank - 1]; ++i) {
+      const unsigned byte =
+          pairs ? (integers.quantize(row[2 * i]) & 15) | integers.quantize(row[2 * i + 1]) << 4
+                : integers.quantize(row[i]);
+      *address_of(tensor, offset_of(tensor, place, i)) = static_cast<std::byte>(byte);
     }
   }
-}
+
+  static void store(const Tensor& floats, Index offset, float value) {
+    if (floats.dtype != DType::kFloat8)
+      return write_float(floats.data, floats.dtype, offset, value);
+    *address_of(floats, offset) = std::byte{narrow_float8(value)};
+  }
+};
 
 }  // namespace
 
 Fixture::Fixture(const Case& description) : case_(description), random_(seed_of(description.name)) {
-  add_inputs();
-  add_outputs();
-  add_lengths();
-  add_score_options();
   problem.mask = case_.mask;
+  problem.batch_invariant = case_.batch_invariant;
+  problem.max_seqlen_q = case_.max_seqlen_q;
+  const Placement placement = place_keys();
+  add_inputs(placement.slots);
+  add_outputs();
+  add_lengths(placement.keys);
+  add_cache_layout(placement);
+  add_quantization();
+  fill_inputs();
+  add_score_options();
+  spoil_unused_pages();
+  if (case_.bad_lengths) spoil_lengths(*case_.bad_lengths);
+  add_plan();
+  if (case_.batch_invariant) add_retellings();
 }
 
 std::vector<Tensor*> Fixture::tensors_of(Problem& problem) {
+  CacheLayout& cache = problem.cache;
+  Quantization& scales = problem.quantization;
   std::vector<Tensor*> tensors{&problem.q, &problem.k, &problem.v, &problem.out};
   for (std::optional<Tensor>* optional :
        {&problem.lse, &problem.cu_seqlens_q, &problem.cu_seqlens_k, &problem.seqused_q,
-        &problem.seqused_k, &problem.alibi_slopes, &problem.sinks}) {
+        &problem.seqused_k, &cache.page_table, &cache.batch_indices, &cache.left_padding,
+        &scales.q_descale, &scales.k_descale, &scales.v_descale, &scales.k_scale, &scales.v_scale,
+        &problem.interleave.total_seqused_k, &problem.qv, &problem.alibi_slopes, &problem.sinks,
+        &problem.plan}) {
     if (*optional) tensors.push_back(&**optional);
   }
+  return tensors;
+}
+
+std::vector<Tensor*> Fixture::tensors_of(PlanProblem& problem) {
+  std::vector<Tensor*> tensors{&problem.plan, &problem.page_table, &problem.seqused_k};
+  if (problem.cu_seqlens_q) tensors.push_back(&*problem.cu_seqlens_q);
   return tensors;
 }
 
@@ -127,12 +151,19 @@ Tensor Fixture::allocate(const char* name, DType dtype, Tensor::Extents shape,
   }
   Buffer& buffer = buffers.emplace_back(name, (layout.offset + elements) * bytes_of(dtype));
   tensor.data = buffer.bytes.data() + Buffer::kGuardBytes + start * bytes_of(dtype);
+  if (layout.far) {
+    const Index entries = (Index{1} << 31) / tensor.strides[kBatch] + 1;
+    tensor.shape[kBatch] += entries;
+    tensor.data = address_of(tensor, -entries * tensor.strides[kBatch]);
+    buffer.skipped_bytes = round_up<Index>(entries * tensor.strides[kBatch] * bytes_of(dtype), 256);
+  }
   return tensor;
 }
 
-Tensor Fixture::rows(const char* name, const Lengths& lengths, int heads, int dims,
+Tensor Fixture::rows(const char* name, DType dtype, const Lengths& lengths, int heads, int dims,
                      const Layout& layout) {
-  const Tensor tensor = allocate(name, case_.dtype, shape_for(lengths, heads, dims), layout);
+  const Tensor tensor =
+      allocate(name, dtype, shape_for(lengths, heads, dims / values_in(dtype)), layout);
   return lengths.packed ? with_axes(tensor, {kToken, kHead, kDim}) : tensor;
 }
 
@@ -147,27 +178,40 @@ Tensor Fixture::indices(const char* name, const std::vector<std::int64_t>& value
   return tensor;
 }
 
-void Fixture::add_inputs() {
+void Fixture::add_inputs(const Lengths& slots) {
   const int heads = case_.heads;
   const int kv_heads = case_.kv_heads;
-  if (case_.interleaved) {
-    const Tensor qkv =
-        rows("qkv", case_.queries, heads + 2 * kv_heads, case_.head_dim, case_.q_layout);
-    problem.q = slice_heads(qkv, 0, heads);
-    problem.k = slice_heads(qkv, heads, kv_heads);
-    problem.v = slice_heads(qkv, heads + kv_heads, kv_heads);
+  const int head_dim = case_.head_dim;
+  const int value_dim = case_.value_dim;
+  const DType query_dtype = case_.cache.float8_queries ? DType::kFloat8 : case_.dtype;
+  const DType cache_dtype = case_.cache.dtype.value_or(case_.dtype);
+  const int fused_heads = case_.storage == Storage::kQkvByHeads ? 2 * kv_heads : 0;
+  Tensor shared =
+      rows("q", query_dtype, case_.queries, heads + fused_heads, head_dim, case_.q_layout);
+  problem.q = sliced(shared, kHead, 0, heads);
+  if (case_.latent)
+    problem.qv = rows("qv", case_.dtype, case_.queries, heads, value_dim, case_.q_layout);
+
+  if (case_.storage == Storage::kSeparate) {
+    problem.k = rows("k", cache_dtype, slots, kv_heads, head_dim, case_.k_layout);
+    problem.v = rows("v", cache_dtype, slots, kv_heads, value_dim, case_.v_layout);
+  } else if (case_.storage == Storage::kKvByDims) {
+    shared = rows("k and v", cache_dtype, slots, kv_heads, value_dim + head_dim, case_.k_layout);
+    const int per_element = values_in(cache_dtype);
+    problem.v = sliced(shared, kDim, 0, value_dim / per_element);
+    problem.k = sliced(shared, kDim, value_dim / per_element, head_dim / per_element);
   } else {
-    problem.q = rows("q", case_.queries, heads, case_.head_dim, case_.q_layout);
-    problem.k = rows("k", case_.keys, kv_heads, case_.head_dim, case_.k_layout);
-    problem.v = rows("v", case_.keys, kv_heads, case_.value_dim, case_.v_layout);
+    if (case_.storage == Storage::kKvByHeads) {
+      shared = rows("k and v", cache_dtype, slots, 2 * kv_heads, head_dim, case_.k_layout);
+    }
+    problem.k = sliced(shared, kHead, heads_of(shared) - kv_heads - kv_heads, kv_heads);
+    problem.v = sliced(shared, kHead, heads_of(shared) - kv_heads, kv_heads);
   }
-  fill(problem.q, case_.queries, case_.q);
-  fill(problem.k, case_.keys, case_.k);
-  fill(problem.v, case_.keys, case_.v);
 }
 
 void Fixture::add_outputs() {
-  problem.out = rows("out", case_.queries, case_.heads, case_.value_dim, case_.out_layout);
+  problem.out =
+      rows("out", case_.dtype, case_.queries, case_.heads, case_.value_dim, case_.out_layout);
   if (!case_.lse) return;
   const Tensor lse =
       allocate("lse", DType::kFloat32, shape_for(case_.queries, case_.heads, 1), case_.lse_layout);
@@ -175,18 +219,26 @@ void Fixture::add_outputs() {
                                      : with_axes(lse, {kBatch, kHead, kToken});
 }
 
-void Fixture::add_lengths() {
+void Fixture::add_lengths(const Lengths& keys) {
   const Lengths& queries = case_.queries;
-  const Lengths& keys = case_.keys;
   if (queries.packed) problem.cu_seqlens_q = indices("cu_seqlens_q", starts_of(queries));
   if (keys.packed) problem.cu_seqlens_k = indices("cu_seqlens_k", starts_of(keys));
   if (has_padding(queries)) {
     problem.seqused_q = indices("seqused_q", {queries.used.begin(), queries.used.end()});
   }
-  if (has_padding(keys))
+  if (has_padding(keys) || case_.cache.page_size > 0) {
     problem.seqused_k = indices("seqused_k", {keys.used.begin(), keys.used.end()});
-  if (const auto& bad = case_.bad_lengths)
-    problem.*bad->argument = indices("the bad lengths", bad->values);
+  }
+  const auto& [world_size, rank, totals] = case_.ranks;
+  if (totals.empty()) return;
+  problem.interleave = {world_size, rank,
+                        indices("total_seqused_k", {totals.begin(), totals.end()})};
+}
+
+void Fixture::spoil_lengths(const BadLengths& bad) {
+  std::optional<Tensor>& argument = bad.argument(problem);
+  if (!argument) argument = indices("the bad lengths", bad.values);
+  write_indices(*argument, bad.values);
 }
 
 void Fixture::add_score_options() {
@@ -215,26 +267,32 @@ void Fixture::add_score_options() {
   }
 }
 
-void Fixture::fill(const Tensor& tensor, const Lengths& lengths, const Values& values) {
+void Fixture::fill_inputs() {
   if (const std::optional<float> padding = case_.padding_value) {
-    for_each_offset(
-        tensor, [&](Index offset) { write_float(tensor.data, tensor.dtype, offset, *padding); });
+    for (const Tensor& tensor : {problem.q, problem.k, problem.v}) {
+      for_each_offset(tensor, [&](Index offset) { Filler::store(tensor, offset, *padding); });
+    }
   }
-  const std::vector<Index> starts = starts_of(lengths);
-  for (int sequence = 0; sequence < std::ssize(lengths.used); ++sequence) {
-    const Extent extent =
-        lengths.packed ? Extent{.first = starts[sequence]} : Extent{.entry = sequence};
-    const int length = lengths.used[sequence];
-    for (int token = 0; token < length; ++token) {
-      for (int head = 0; head < heads_of(tensor); ++head) {
-        for (int dim = 0; dim < dims_of(tensor); ++dim) {
-          const float noise = random_.normal();
-          write_float(tensor.data, tensor.dtype, offset_of(tensor, extent.place(token, head), dim),
-                      values ? values({sequence, token, head, dim, length, noise}) : noise);
+  const auto fill = [&](const Filler& filler, bool holds_keys) {
+    const int heads = holds_keys ? case_.kv_heads : case_.heads;
+    for (int index = 0; index < std::ssize(case_.queries.used); ++index) {
+      const SequenceLayout sequence(problem, index);
+      const int length = (holds_keys ? case_.keys : case_.queries).used[index];
+      for (int token = 0; token < length; ++token) {
+        for (int head = 0; head < heads; ++head) {
+          filler.fill(
+              {.sequence = index, .token = token, .head = head, .length = length},
+              holds_keys ? sequence.key_place(token, head) : sequence.queries().place(token, head),
+              head / (heads / case_.kv_heads), random_);
         }
       }
     }
-  }
+  };
+  const Quantization& scales = problem.quantization;
+  fill({problem.q, case_.q, scales.q_descale, {}}, false);
+  fill({problem.k, case_.k, scales.k_descale, scales.k_scale}, true);
+  fill({problem.v, case_.v, scales.v_descale, scales.v_scale}, true);
+  if (problem.qv) fill({*problem.qv, {}, {}, {}}, false);
 }
 
 }  // namespace onepass::conformance

@@ -2,11 +2,14 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "conformance/case.hpp"
 #include "conformance/random.hpp"
+#include "core/portable/range.hpp"
+#include "onepass/plan.hpp"
 #include "onepass/problem.hpp"
 
 namespace onepass::conformance {
@@ -22,6 +25,8 @@ struct Buffer {
 
   const char* name;
   std::vector<std::byte> bytes;
+  /// The unused start of a far tensor, which comes before `bytes`. Only the device's copy has it.
+  std::size_t skipped_bytes = 0;
 };
 
 class Fixture {
@@ -30,26 +35,56 @@ class Fixture {
   Fixture(const Fixture&) = delete;
   Fixture& operator=(const Fixture&) = delete;
 
-  /// Its tensors point into `buffers`.
+  /// Calls that together write the same bits as `problem`.
+  struct Retelling {
+    std::string name;
+    std::vector<Problem> pieces;
+  };
+
+  // The tensors of these three point into `buffers`.
   Problem problem;
+  std::optional<PlanProblem> planning;  ///< It must run before `problem`.
+  std::vector<Retelling> retellings;
   std::vector<Buffer> buffers;
 
   /// Every tensor that `problem` has.
   static std::vector<Tensor*> tensors_of(Problem& problem);
+  static std::vector<Tensor*> tensors_of(PlanProblem& problem);
 
   /// Poisons the elements of out and lse again, and nothing between them.
   void poison_outputs();
 
  private:
   Tensor allocate(const char* name, DType dtype, Tensor::Extents shape, const Layout& layout);
-  Tensor rows(const char* name, const Lengths& lengths, int heads, int dims, const Layout& layout);
+  Tensor rows(const char* name, DType dtype, const Lengths& lengths, int heads, int dims,
+              const Layout& layout);
   Tensor vector(const char* name, DType dtype, std::int64_t size);
   Tensor indices(const char* name, const std::vector<std::int64_t>& values);
-  void add_inputs();
+  void add_inputs(const Lengths& slots);
   void add_outputs();
-  void add_lengths();
+  void add_lengths(const Lengths& keys);
   void add_score_options();
-  void fill(const Tensor& tensor, const Lengths& lengths, const Values& values);
+  void fill_inputs();
+  void spoil_lengths(const BadLengths& bad);
+
+  // These are in fixture_cache.cpp.
+  /// Where the keys go. The numbers leave out the start of a far tensor.
+  struct Placement {
+    Lengths keys;                                  ///< With their left padding.
+    Lengths slots;                                 ///< The first two axes of k and v.
+    std::vector<std::int64_t> entries;             ///< Of each sequence.
+    std::vector<std::vector<std::int64_t>> pages;  ///< Of each sequence.
+    int entry_count = 0;
+  };
+  Placement place_keys();
+  void place_pages(Placement& placement);
+  void add_cache_layout(const Placement& placement);
+  void add_quantization();
+  void spoil_unused_pages();
+  void add_plan();
+  void add_retellings();
+  [[nodiscard]] Problem piece_of(int sequence, Range queries, const Tensor& numbers,
+                                 bool packed) const;
 
   const Case& case_;
   Random random_;

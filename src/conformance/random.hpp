@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <utility>
+#include <vector>
 
 namespace onepass::conformance {
 
@@ -26,6 +28,13 @@ class Random {
   template <typename T>
   T pick(std::initializer_list<T> choices) {
     return choices.begin()[bits() % choices.size()];
+  }
+
+  template <typename T>
+  void shuffle(std::vector<T>& items) {
+    for (std::size_t rest = items.size(); rest > 1; --rest) {
+      std::swap(items[rest - 1], items[bits() % rest]);
+    }
   }
 
   /// Close to the standard normal: the sum of four uniform numbers.

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "conformance/case.hpp"
-#include "conformance/random.hpp"
 #include "core/errors.hpp"
 
 namespace onepass::conformance {
@@ -141,12 +140,6 @@ void add_empty_tensors(Cases& cases) {
 
 /// More work items than a GPU has multiprocessors, so that each thread block takes several in turn.
 void add_many_items(Cases& cases) {
-  Random random(1);
-  const auto ragged = [&](int count, int longest) {
-    std::vector<int> lengths(count);
-    for (int& length : lengths) length = random.one_in(8) ? 0 : random.between(1, longest);
-    return lengths;
-  };
   for (const int size : {64, 128, 256}) {
     const auto add = [&](const char* name, const Case& description) {
       cases.add(concat("many_items/", name, "_head_", size), kBFloat16, description);
@@ -227,9 +220,9 @@ void add_layouts(Cases& cases) {
             {.head_dim = 59, .q_layout = {.row_gap = 5}, .out_layout = {.row_gap = 5}});
   // These two have equal shapes, so a cache with too narrow a key mixes them up.
   cases.add("layout/separate_qkv", kAll, {.kv_heads = 2});
-  cases.add("layout/interleaved_qkv", kAll, {.kv_heads = 2, .interleaved = true});
+  cases.add("layout/interleaved_qkv", kAll, {.kv_heads = 2, .storage = Storage::kQkvByHeads});
   cases.add("layout/interleaved_qkv_packed", kBFloat16,
-            {.queries = packed({90, 140}), .head_dim = 128, .interleaved = true});
+            {.queries = packed({90, 140}), .head_dim = 128, .storage = Storage::kQkvByHeads});
   cases.add("layout/strided_vectors", kBFloat16,
             {.queries = {.used = {70, 9, 130}, .packed = true, .padding = 2},
              .alibi = Slopes::kPerSequence,

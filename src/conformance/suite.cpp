@@ -4,13 +4,16 @@
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <new>
 #include <utility>
 
 #include "conformance/case.hpp"
 #include "conformance/compare.hpp"
 #include "conformance/fixture.hpp"
+#include "conformance/operands.hpp"
 #include "core/call.hpp"
 #include "core/errors.hpp"
+#include "core/portable/prefix_plan.hpp"
 
 namespace onepass::conformance {
 namespace {
@@ -36,43 +39,50 @@ class Trial {
   Trial(const Case& description, const Backend& backend, Device device)
       : case_(description), backend_(backend), device_(device), fixture_(description) {
     for (const Buffer& buffer : fixture_.buffers) mirror(buffer);
-    on_device_ = fixture_.problem;
-    for (Tensor* tensor : Fixture::tensors_of(on_device_)) relocate(*tensor);
   }
 
   /// Empty if the case passes.
   std::string faults() {
     upload();  // Validation reads lengths that are on the CPU.
     if (case_.bad_lengths && device_.kind == DeviceKind::kCpu) return faults_in_refusal();
-    const Call call = validate(on_device_);
-    add_workspace(call.empty() ? 0 : backend_.workspace_bytes(call));
+    const std::vector<Call> whole = calls_for({fixture_.problem});
+    std::vector<std::vector<Call>> retellings;
+    for (const auto& each : fixture_.retellings) retellings.push_back(calls_for(each.pieces));
+    add_workspace();
+    std::string faults = fixture_.planning ? faults_in_planning(*fixture_.planning) : "";
     const Snapshot inputs = fixture_.buffers;
 
-    std::string faults;
-    execute(call);
-    // Lengths on a GPU cannot be refused. Then out is unspecified, but nothing else may change.
-    if (!case_.bad_lengths) {
+    execute(whole);
+    // Lengths on a GPU cannot be refused, nor can a wrong plan. Then out is unspecified, but
+    // nothing else may change.
+    if (!case_.bad_lengths && case_.plan != Planning::kStale && case_.plan != Planning::kGarbage) {
       Strictness strictness{.exact = case_.exact};
       if (device_.kind == DeviceKind::kCuda) strictness.tanh_error = 0x1p-11;  // tanh.approx
-      faults = compare(fixture_.problem, strictness);
+      faults += compare(fixture_.problem, strictness);
       const Snapshot first_run = fixture_.buffers;
-      fixture_.poison_outputs();
-      execute(call);
-      faults += labelled("A second run differs at ", first_difference(first_run, fixture_.buffers));
+      const auto repeat = [&](const std::string& name, const std::vector<Call>& calls) {
+        fixture_.poison_outputs();
+        execute(calls);
+        faults += labelled(name + " differs at ", first_difference(first_run, fixture_.buffers));
+      };
+      repeat("A second run", whole);
+      for (std::size_t i = 0; i < retellings.size(); ++i) {
+        repeat(fixture_.retellings[i].name, retellings[i]);
+      }
     }
     fixture_.poison_outputs();
     return faults + labelled("A stray write changed ", first_difference(inputs, fixture_.buffers));
   }
 
  private:
-  static std::string labelled(const char* label, const std::string& fault) {
+  static std::string labelled(const std::string& label, const std::string& fault) {
     return fault.empty() ? fault : label + fault;
   }
 
   std::string faults_in_refusal() {
     const Snapshot inputs = fixture_.buffers;
     try {
-      backend_.forward(validate(on_device_), {});
+      backend_.forward(validate(on_device(fixture_.problem)), {});
     } catch (const Error& error) {
       if (error.code() != ErrorCode::kInvalidArgument) throw;
       download();
@@ -81,29 +91,79 @@ class Trial {
     return "The bad lengths were not refused.";
   }
 
-  std::byte* mirror(const Buffer& buffer) {
-    return mirrors_.emplace_back(backend_.allocate(device_.index, buffer.bytes.size())).get();
+  std::string faults_in_planning(const PlanProblem& planning) {
+    Snapshot expected = fixture_.buffers;
+    upload();
+    backend_.make_plan(validate_plan(on_device(planning)), {});
+    download();
+    // The plan has a buffer of its own, in which only the guard bands must stay as they were.
+    const std::size_t index = buffer_of(planning.plan);
+    std::memcpy(&expected[index].bytes[Buffer::kGuardBytes], planning.plan.data,
+                planning.plan.shape[0] * sizeof(int));
+    std::string faults =
+        labelled("Planning changed ", first_difference(expected, fixture_.buffers));
+    if (case_.plan != Planning::kFresh || case_.bad_lengths) return faults;
+
+    const auto batch = static_cast<int>(planning.seqused_k.shape[0]);
+    const PrefixPlan plan(static_cast<const int*>(planning.plan.data), batch);
+    int sharers = 0;
+    for (int i = 0; plan.has_groups() && i < batch; ++i) sharers += plan.group_of(i) >= 0 ? 1 : 0;
+    if (sharers == case_.sharers) return faults;
+    return concat(faults, "The plan groups ", sharers, " sequences, not ", case_.sharers, ". ");
   }
 
-  void relocate(Tensor& tensor) const {
-    const auto* address = static_cast<const std::byte*>(tensor.data);
-    for (std::size_t i = 0; i < mirrors_.size(); ++i) {
-      const std::vector<std::byte>& bytes = fixture_.buffers[i].bytes;
-      if (std::less{}(address, bytes.data()) || std::less{}(&bytes.back(), address)) continue;
-      tensor.data = mirrors_[i].get() + (address - bytes.data());
+  std::byte* mirror(const Buffer& buffer) {
+    const std::shared_ptr<std::byte> memory =
+        backend_.allocate(device_.index, buffer.skipped_bytes + buffer.bytes.size());
+    return mirrors_.emplace_back(memory, memory.get() + buffer.skipped_bytes).get();
+  }
+
+  /// By its last element, since a far tensor starts outside its buffer.
+  [[nodiscard]] std::size_t buffer_of(const Tensor& tensor) const {
+    Index last = 0;
+    for (int axis = 0; axis < tensor.rank; ++axis) {
+      last += greater<Index>(tensor.shape[axis] - 1, 0) * tensor.strides[axis];
     }
-    tensor.device = device_;
+    const std::byte* address = address_of(tensor, last);
+    const auto holds = [&](const Buffer& buffer) {
+      return !std::less{}(address, buffer.bytes.data()) &&
+             std::less{}(address, &buffer.bytes.back());
+    };
+    return std::ranges::find_if(fixture_.buffers, holds) - fixture_.buffers.begin();
+  }
+
+  template <typename AnyProblem>
+  [[nodiscard]] AnyProblem on_device(AnyProblem problem) const {
+    for (Tensor* tensor : Fixture::tensors_of(problem)) {
+      const std::size_t index = buffer_of(*tensor);
+      tensor->data =
+          mirrors_[index].get() + (address_of(*tensor, 0) - fixture_.buffers[index].bytes.data());
+      tensor->device = device_;
+    }
+    return problem;
+  }
+
+  /// Also notes the workspace that they need.
+  std::vector<Call> calls_for(const std::vector<Problem>& problems) {
+    std::vector<Call> calls;
+    for (const Problem& problem : problems) {
+      const Call call = validate(on_device(problem));
+      if (call.empty()) continue;
+      workspace_bytes_ = std::max(workspace_bytes_, backend_.workspace_bytes(call));
+      calls.push_back(call);
+    }
+    return calls;
   }
 
   /// It is the last buffer.
-  void add_workspace(std::size_t bytes) {
-    workspace_ = {
-        mirror(fixture_.buffers.emplace_back("the workspace", bytes)) + Buffer::kGuardBytes, bytes};
+  void add_workspace() {
+    const Buffer& buffer = fixture_.buffers.emplace_back("the workspace", workspace_bytes_);
+    workspace_ = {mirror(buffer) + Buffer::kGuardBytes, workspace_bytes_};
   }
 
-  void execute(const Call& call) {
+  void execute(const std::vector<Call>& calls) {
     upload();
-    if (!call.empty()) backend_.forward(call, {.workspace = workspace_});
+    for (const Call& call : calls) backend_.forward(call, {.workspace = workspace_});
     download();
     // What a call leaves in its workspace is its own business.
     std::fill_n(fixture_.buffers.back().bytes.begin() + Buffer::kGuardBytes, workspace_.size(),
@@ -129,7 +189,7 @@ class Trial {
   Device device_;
   Fixture fixture_;
   std::vector<std::shared_ptr<std::byte>> mirrors_;  ///< The device's copy of each buffer.
-  Problem on_device_;
+  std::size_t workspace_bytes_ = 0;
   std::span<std::byte> workspace_;
 };
 
@@ -139,6 +199,9 @@ Cases collect_cases() {
   add_feature_cases(cases);
   add_extreme_cases(cases);
   add_random_cases(cases);
+  add_cache_cases(cases);
+  add_serving_cases(cases);
+  add_plan_cases(cases);
   return cases;
 }
 
@@ -177,6 +240,8 @@ CheckResult run(const std::string& name, const Backend& backend, Device device) 
   } catch (const Error& error) {
     return {error.code() == ErrorCode::kUnsupported ? Verdict::kSkipped : Verdict::kFailed,
             error.what()};
+  } catch (const std::bad_alloc&) {
+    return {Verdict::kSkipped, "there is not enough memory for this case"};
   }
 }
 

@@ -1,7 +1,9 @@
 // The conformance suite passes everywhere, and would notice if it should not.
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <functional>
+#include <optional>
 #include <ostream>
 #include <set>
 #include <string>
@@ -47,6 +49,11 @@ std::vector<Target> targets() {
   return all;
 }
 
+bool is_beyond_cuda(const Case& description) {
+  const bool is_wide = std::max(description.head_dim, description.value_dim) > 256;
+  return description.cache.dtype && (is_wide || description.latent);
+}
+
 using EveryDevice = testing::TestWithParam<Target>;
 
 TEST_P(EveryDevice, PassesTheConformanceSuite) {
@@ -54,7 +61,9 @@ TEST_P(EveryDevice, PassesTheConformanceSuite) {
   if (!target.unavailable.empty()) GTEST_SKIP() << target.unavailable;
   const std::vector<DType> dtypes = target.backend->info().dtypes;
   for (const Case& description : all_cases()) {
-    const bool is_served = testing::Value(dtypes, testing::Contains(description.dtype));
+    const bool is_served =
+        testing::Value(dtypes, testing::Contains(description.dtype)) &&
+        !(target.device.kind == DeviceKind::kCuda && is_beyond_cuda(description));
     const CheckResult result = run(description.name, *target.backend, target.device);
     EXPECT_EQ(result.verdict, is_served ? Verdict::kPassed : Verdict::kSkipped)
         << description.name << ": " << result.detail;
@@ -74,13 +83,18 @@ TEST(Suite, RefusesAnUnknownName) {
 }
 
 TEST(Suite, NeedsFewKindsOfGpuKernel) {
-  std::set<std::tuple<DType, int, int, bool, bool>> kinds;
+  using Kind = std::tuple<DType, std::optional<DType>, bool, int, int, bool, bool, bool, bool>;
+  std::set<Kind> serving;
+  std::set<Kind> others;
   for (const Case& each : all_cases()) {
-    if (each.dtype == DType::kFloat32) continue;
-    kinds.emplace(each.dtype, each.head_dim, each.value_dim, each.softcap > 0,
-                  each.alibi != Slopes::kNone);
+    if (each.dtype == DType::kFloat32 || is_beyond_cuda(each)) continue;
+    (each.name.starts_with("serving/") ? serving : others)
+        .emplace(each.dtype, each.cache.dtype, each.cache.float8_queries, each.head_dim,
+                 each.value_dim, each.softcap > 0, each.alibi != Slopes::kNone, each.latent,
+                 each.batch_invariant);
   }
-  EXPECT_LE(kinds.size(), 50);
+  EXPECT_LE(serving.size(), 26);
+  EXPECT_LE(others.size(), 50);
 }
 
 /// The CPU back end with a fault.
@@ -198,6 +212,38 @@ TEST(Suite, CatchesBitsThatVary) {
     *call.out.row<std::uint32_t>(0, 0, 0) ^= runs++;
   };
   EXPECT_THAT(failure_of("head_size/64/float32", fault), HasSubstr("second run differs"));
+}
+
+TEST(Suite, CatchesAReadOfPagesBeforeTheWindow) {
+  const auto fault = [](Call call) {
+    call.visibility.left += 16;
+    compute(call);
+  };
+  EXPECT_THAT(failure_of("serving/pages/of_16_freed_before_window_decode/bfloat16", fault),
+              HasSubstr("got nan"));
+}
+
+TEST(Suite, CatchesMixedUpScales) {
+  const auto one_sequence = [](Call call) {
+    call.scales.v_descale.sequence_stride = 0;
+    compute(call);
+  };
+  EXPECT_THAT(failure_of("serving/plan/float8/bfloat16", one_sequence), HasSubstr("out: error"));
+  const auto one_head = [](Call call) {
+    call.scales.v_scale.head_stride = 0;
+    compute(call);
+  };
+  EXPECT_THAT(failure_of("serving/int8/wide_scales_decode/float16", one_head),
+              HasSubstr("out: error"));
+}
+
+TEST(Suite, CatchesBitsThatDependOnTheBatch) {
+  const auto fault = [](Call call) {
+    call.batch_invariant = false;
+    compute(call);
+  };
+  EXPECT_THAT(failure_of("serving/invariant/chunked_prompts/float32", fault),
+              HasSubstr("chunks of 1 differs"));
 }
 
 TEST(Suite, SkipsWithTheBackEndsReason) {
