@@ -25,7 +25,7 @@ def add_recorded_fa3(rows: Sequence[Row], device_name: str, backward: bool = Fal
         return "fa3's recorded times are not used: they hold for an H100 only"
     with (BACKWARD_RECORDS if backward else RECORDS).open() as file:
         records = {record["workload"]: record for record in csv.DictReader(file)}
-    standard = workloads.load()
+    standard = [workload for workload in workloads.load() if workload.name in records]
     if backward:
         standard = backward_rows(standard)
     matched = [(row, records[row.workload.name]) for row in rows if row.workload in standard]

@@ -1,2 +1,2 @@
-target_sources(onepass PRIVATE attention.cpp c_api.cpp check.cpp system.cpp)
-target_sources(onepass PRIVATE backward.cpp)
+target_sources(onepass PRIVATE
+  attention.cpp backward.cpp c_api.cpp c_cache.cpp cache.cpp check.cpp plan.cpp system.cpp)

@@ -1,4 +1,5 @@
 // Cases of the backward pass. Most are cases of the forward pass, with gradients added.
+#include <algorithm>
 #include <cmath>
 #include <set>
 #include <string>
@@ -7,6 +8,7 @@
 #include <vector>
 
 #include "conformance/case.hpp"
+#include "core/backward_call.hpp"
 #include "core/errors.hpp"
 
 namespace onepass::conformance {
@@ -58,6 +60,7 @@ void add_forward_cases(Cases& cases) {
   for (const Case& each : forward.all()) {
     // These share their keys to stay small in memory, which their gradients could not.
     if (each.name.starts_with("many_items/many_blocks")) continue;
+    if (std::max(each.head_dim, each.value_dim) > kMaxBackwardHeadDim) continue;
     if (is_among_few_kinds(each)) add_gradients_to(cases, each);
   }
 }

@@ -153,7 +153,8 @@ class GradientComparison {
     std::vector<Key> keys;
     for (Index key = 0; key < reference.keys().length; ++key) {
       const Place place = reference.keys().place(key, kv_head);
-      keys.push_back({.k = magnitude_of(forward_.k, place), .v = magnitude_of(forward_.v, place)});
+      keys.push_back({.k = magnitude_of(row_of(forward_.k, place)),
+                      .v = magnitude_of(row_of(forward_.v, place))});
     }
     const Index group = heads_of(forward_.q) / heads_of(forward_.k);
     for (Index token = 0; token < reference.queries().length; ++token) {
@@ -172,10 +173,11 @@ class GradientComparison {
 
   /// Returns what the row's dq is allowed, and adds the row's part to the other gradients'.
   Allowance allow(Place place, const PlainGradients::Row& row, std::vector<Key>& keys) {
-    const Magnitude q = magnitude_of(forward_.q, place);
-    const Magnitude dout = magnitude_of(problem_.dout, place);
+    const Magnitude q = magnitude_of(row_of(forward_.q, place));
+    const Magnitude dout = magnitude_of(row_of(problem_.dout, place));
     const double delta_error =
-        kSumError * (dout.norm * magnitude_of(forward_.out, place).norm + std::abs(row.dlse));
+        kSumError *
+        (dout.norm * magnitude_of(row_of(forward_.out, place)).norm + std::abs(row.dlse));
     const double exp_error = kSumError * (4 + std::abs(row.lse));
     if (row.sink_probability > 0) {
       SinkGradient& sink = dsinks_[place.head];

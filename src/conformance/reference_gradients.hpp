@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "conformance/reference.hpp"
+#include "conformance/operands.hpp"
 #include "onepass/backward.hpp"
 
 namespace onepass::conformance {
@@ -21,7 +21,13 @@ inline Index sequences_of(const Problem& problem) {
   return problem.cu_seqlens_q ? problem.cu_seqlens_q->shape[0] - 1 : entries_of(problem.q);
 }
 
-using Vector = std::vector<double>;
+using Vector = Operands::Row;
+
+inline Vector row_of(const Tensor& rows, Place place) {
+  Vector row(dims_of(rows));
+  for (Index dim = 0; dim < dims_of(rows); ++dim) row[dim] = element_of(rows, place, dim);
+  return row;
+}
 
 /// One sequence's keys in one KV head, a query row at a time.
 class PlainGradients {
@@ -48,19 +54,17 @@ class PlainGradients {
   PlainGradients(const BackwardProblem& problem, Index sequence, Index kv_head)
       : problem_(problem),
         forward_(problem.forward),
-        sequence_(sequence),
-        queries_(extent_of(forward_.q, forward_.cu_seqlens_q, forward_.seqused_q, sequence)),
-        keys_(extent_of(forward_.k, forward_.cu_seqlens_k, forward_.seqused_k, sequence)),
-        dk_(keys_.length, Vector(dims_of(forward_.k))),
-        dv_(keys_.length, Vector(dims_of(forward_.v))) {
-    for (Index key = 0; key < keys_.length; ++key) {
-      k_.push_back(row_of(forward_.k, keys_.place(key, kv_head)));
-      v_.push_back(row_of(forward_.v, keys_.place(key, kv_head)));
+        layout_(forward_, sequence),
+        dk_(keys().length, Vector(dims_of(forward_.k))),
+        dv_(keys().length, Vector(dims_of(forward_.v))) {
+    for (Index key = 0; key < keys().length; ++key) {
+      k_.push_back(row_of(forward_.k, keys().place(key, kv_head)));
+      v_.push_back(row_of(forward_.v, keys().place(key, kv_head)));
     }
   }
 
-  [[nodiscard]] const Extent& queries() const { return queries_; }
-  [[nodiscard]] const Extent& keys() const { return keys_; }
+  [[nodiscard]] const Extent& queries() const { return layout_.queries(); }
+  [[nodiscard]] const Extent& keys() const { return layout_.keys(); }
 
   /// The sums over the rows that have been added.
   [[nodiscard]] const Vector& dk(Index key) const { return dk_[key]; }
@@ -68,7 +72,7 @@ class PlainGradients {
 
   /// The result lasts until the next call.
   const Row& add_row(Index query, Index head) {
-    const Place place = queries_.place(query, head);
+    const Place place = queries().place(query, head);
     const Vector q = row_of(forward_.q, place);
     const Vector dout = row_of(problem_.dout, place);
     row_.lse = number_of(forward_.lse, place);
@@ -78,13 +82,12 @@ class PlainGradients {
     row_.pairs.clear();
     row_.dq.assign(q.size(), 0);
 
-    const bool top_left = forward_.mask.alignment == Alignment::kTopLeft;
-    const Index position = top_left ? query : query + keys_.length - queries_.length;
+    const Index position = layout_.query_position(query);
     const double scale = scale_of(forward_);
     const double cap = forward_.softcap;
     const double slope =
-        forward_.alibi_slopes ? per_head(*forward_.alibi_slopes, sequence_, head) : 0;
-    for (Index key = 0; key < keys_.length; ++key) {
+        forward_.alibi_slopes ? per_head(*forward_.alibi_slopes, layout_.index(), head) : 0;
+    for (Index key = 0; key < keys().length; ++key) {
       if (!sees(forward_.mask, position, key)) continue;
       const double scaled = scale * dot(q, k_[key]);
       Pair pair{.key = key,
@@ -102,12 +105,6 @@ class PlainGradients {
   }
 
  private:
-  static Vector row_of(const Tensor& rows, Place place) {
-    Vector row(dims_of(rows));
-    for (Index dim = 0; dim < dims_of(rows); ++dim) row[dim] = element_of(rows, place, dim);
-    return row;
-  }
-
   static double number_of(const std::optional<Tensor>& numbers, Place place) {
     return numbers ? read_float(numbers->data, numbers->dtype, lse_offset_of(*numbers, place)) : 0;
   }
@@ -130,9 +127,7 @@ class PlainGradients {
 
   const BackwardProblem& problem_;
   const Problem& forward_;
-  Index sequence_;
-  Extent queries_;
-  Extent keys_;
+  SequenceLayout layout_;
   std::vector<Vector> k_;
   std::vector<Vector> v_;
   std::vector<Vector> dk_;

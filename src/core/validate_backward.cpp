@@ -1,27 +1,39 @@
 // The rules that `BackwardProblem` adds to those of its forward call.
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "core/argument.hpp"
+#include "core/argument_views.hpp"
 #include "core/backward_call.hpp"
 #include "core/errors.hpp"
 
 namespace onepass {
 namespace {
 
-HeadsView heads_view(const Argument& tensor) {
-  return {.data = tensor.data(),
-          .batch_stride = tensor.stride(-4),
-          .token_stride = tensor.stride(-3),
-          .head_stride = tensor.stride(-2),
-          .dim_stride = tensor.stride(-1)};
-}
-
-HeadsView lse_view(const Argument& lse) {
-  return {.data = lse.data(),
-          .batch_stride = lse.stride(-3),
-          .token_stride = lse.stride(-1),
-          .head_stride = lse.stride(-2)};
+/// These belong to a KV cache, which has no gradients.
+void refuse_serving_features(const Problem& problem) {
+  const Quantization& scales = problem.quantization;
+  const std::pair<const char*, bool> features[] = {
+      {"page_table", problem.cache.page_table.has_value()},
+      {"batch_indices", problem.cache.batch_indices.has_value()},
+      {"left_padding", problem.cache.left_padding.has_value()},
+      {"a narrow q", is_narrow(problem.q.dtype)},
+      {"a narrow k", is_narrow(problem.k.dtype)},
+      {"a narrow v", is_narrow(problem.v.dtype)},
+      {"q_descale", scales.q_descale.has_value()},
+      {"k_descale", scales.k_descale.has_value()},
+      {"v_descale", scales.v_descale.has_value()},
+      {"k_scale", scales.k_scale.has_value()},
+      {"v_scale", scales.v_scale.has_value()},
+      {"a world_size other than 1", problem.interleave.world_size != 1},
+      {"total_seqused_k", problem.interleave.total_seqused_k.has_value()},
+      {"qv", problem.qv.has_value()},
+      {"plan", problem.plan.has_value()},
+  };
+  for (const auto& [name, is_used] : features) {
+    if (is_used) fail(ErrorCode::kUnsupported, "a call with ", name, " has no backward pass");
+  }
 }
 
 void require_like(const Argument& gradient, const Argument& model) {
@@ -66,7 +78,7 @@ class BackwardValidator {
     if (problem_.dlse) {
       const Argument dlse = input("dlse", *problem_.dlse);
       require_like(dlse, lse);
-      call.dlse = lse_view(dlse);
+      call.dlse = lse_view(dlse, dout);
     }
     if (dsinks_) call.dsinks = dsinks_view(*dsinks_, forward.batch.heads);
     return call;
@@ -85,7 +97,8 @@ class BackwardValidator {
     require(widest <= kMaxBackwardHeadDim, "the head size (", widest, ") must be at most ",
             kMaxBackwardHeadDim, " for gradients");
     const Batch& batch = call.batch;
-    require(batch.heads > 0 || k.size(-2) == 0, "q must have heads if k has, for gradients");
+    require(batch.heads > 0 || k.size(axis::kHeads) == 0,
+            "q must have heads if k has, for gradients");
     // Work is cut by keys here, so they are bounded as the queries are.
     const Offset tokens = Offset{call.entries(batch.keys)} * batch.keys.tokens;
     require(tokens <= kMaxQueryRows / greater(batch.kv_heads(), 1), "k of shape ", k.shape(),
@@ -95,7 +108,7 @@ class BackwardValidator {
   [[nodiscard]] HeadsView dsinks_view(const Argument& dsinks, int heads) const {
     const std::optional<Tensor>& sinks = problem_.forward.sinks;
     if (!sinks) fail(ErrorCode::kInvalidArgument, "dsinks needs sinks");
-    require(dsinks.dtype() == DType::kFloat32, "dsinks must be float32, but is ", dsinks.dtype());
+    dsinks.require_dtype(DType::kFloat32);
     dsinks.require_shape({heads}, "(heads)");
     dsinks.require_no_broadcast();
     static_cast<void>(input("sinks", *sinks));
@@ -114,6 +127,7 @@ class BackwardValidator {
 }  // namespace
 
 BackwardCall validate(const BackwardProblem& problem) {
+  refuse_serving_features(problem.forward);
   const std::optional<Tensor>& lse = problem.forward.lse;
   if (!lse) fail(ErrorCode::kInvalidArgument, "lse is required for gradients");
   const Call forward = validate(problem.forward);

@@ -34,6 +34,16 @@ struct WorkspaceSizes {
   }
 };
 
+/// Calls `work(item, scratch)` for every item.
+template <typename Work>
+void share_items(const Planner& planner, int threads, const Work& work) {
+  Scratch* scratch = scratch_for(threads);
+  std::atomic<Offset> next_item = 0;
+#pragma omp parallel num_threads(threads) if (count_items(planner) > 1)
+  take_items(planner, next_item,
+             [&](const auto& item) { work(item, scratch[omp_get_thread_num()]); });
+}
+
 /// Cuts the rows of `batch.queries` into items of one head each.
 Planner plan_rows(const Batch& batch, int tokens, int threads) {
   return {.batch = batch, .tile = {.slab_tokens = tokens}, .section_items = 16 * threads};
@@ -118,7 +128,7 @@ void backward(const BackwardKernel& kernel, const BackwardCall& call, const Exec
                           .dq = {dq, batch.heads, batch.queries.tokens, sizes.dq_width},
                           .delta = {delta, batch.heads, batch.queries.tokens}};
   const RowTable<std::atomic<int>> progress{counters, batch.kv_heads(), batch.keys.tokens};
-  const int threads = team_size(execution);
+  const int threads = threads_of(execution);
   const Planner queries = plan_rows(batch, kMaxSlabs * kSlabRows, threads);
   const Planner keys = plan_rows(transposed(batch), kItemKeys, threads);
 

@@ -39,9 +39,13 @@ FAULTS = [
     (ValueError, "v must have shape", "v", lambda x: x[:, :9]),
     (ValueError, "out must have shape", "out", lambda x: x[:, :9]),
     (ValueError, "out must not overlap itself", "out", lambda x: x[:1].expand_as(x)),
-    (NotImplementedError, "q requires grad", "q", lambda x: x.requires_grad_()),
-    (NotImplementedError, "v requires grad", "v", lambda x: x.requires_grad_()),
-    (NotImplementedError, "sinks requires grad", "sinks", lambda x: x.requires_grad_()),
+    (
+        NotImplementedError,
+        "q requires grad, but a call with out",
+        "q",
+        lambda x: x.requires_grad_(),
+    ),
+    (NotImplementedError, "out requires grad", "out", lambda x: x.requires_grad_()),
     (ValueError, "sinks must have shape", "sinks", lambda x: x[:3]),
 ]
 

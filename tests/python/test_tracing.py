@@ -47,17 +47,14 @@ def test_compiled_call_fills_out():
     assert torch.equal(out, onepass.attention(q, k, v))
 
 
-def test_compiled_call_refuses_gradients():
-    q, k, v = qkv("cpu")
-    with pytest.raises(Exception, match="q requires grad"):
-        torch.compile(layer, backend="aot_eager")(q.requires_grad_(), k, v)
-
-
 @pytest.mark.parametrize("return_lse", [False, True])
 def test_the_operator_keeps_pytorchs_rules(device, return_lse):
     from onepass._adapters import torch_operator  # noqa: F401 - It registers the operator.
 
-    arguments = (*qkv(device), return_lse, True, "bottom_right", *[None] * 11)
+    arguments = (
+        *qkv(device), torch.bfloat16, return_lse, None, None, None, [], [0] * 14,
+        True, "bottom_right", *[None] * 5, 1, 0, False, None,
+    )  # fmt: skip
     results = torch.library.opcheck(torch.ops.onepass.attention.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 

@@ -32,8 +32,8 @@ inline void prepare_queries(const BackwardPass& pass, const WorkItem& item) {
   const int head = item.first_head;
   std::fill_n(pass.dq.at(span, item.queries.begin, head), item.queries.size() * pass.dq.width, 0);
 
-  const Rows out(call.out, call.dtype, call.value_dim, span);
-  const Rows dout(pass.call.dout, call.dtype, call.value_dim, span);
+  const SequenceRows out(call.out, call.dtype, call.value_dim, span);
+  const SequenceRows dout(pass.call.dout, call.dtype, call.value_dim, span);
   const HeadsView& dlse = pass.call.dlse;
   for (int token = item.queries.begin; token < lesser(item.queries.end, span.length); ++token) {
     float out_row[kMaxBackwardHeadDim];
@@ -74,7 +74,7 @@ inline void visit_keys(const BackwardPass& pass, const KeyItem& item, Scratch& s
 inline void finish_queries(const BackwardPass& pass, const WorkItem& item) {
   const Call& call = pass.call.forward;
   const Span& span = item.sequence.queries;
-  const Rows dq(pass.call.dq, call.dtype, call.head_dim, span);
+  const SequenceRows dq(pass.call.dq, call.dtype, call.head_dim, span);
   for (int token = item.queries.begin; token < item.queries.end; ++token) {
     dq.write(token, item.first_head, pass.dq.at(span, token, item.first_head), call.scores.scale);
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "cpu/backward_kernel.hpp"
@@ -10,6 +11,33 @@
 
 ONEPASS_BEGIN_ISA
 namespace onepass::cpu::ONEPASS_ISA {
+
+/// The rows of one sequence in a tensor without pages.
+class SequenceRows {
+ public:
+  SequenceRows(const HeadsView& view, DType dtype, int dims, const Span& span)
+      : rows_(view, dtype, dims), span_(span) {}
+
+  [[nodiscard]] int width() const { return rows_.width(); }
+
+  /// At most `kSlabRows` tokens.
+  void read(Range tokens, int head, float* to) const {
+    Slot slots[kSlabRows];
+    for (int i = 0; i < tokens.size(); ++i) slots[i] = slot_of(tokens.begin + i);
+    rows_.read(std::span(slots, tokens.size()), head, to, width());
+  }
+
+  template <typename Real>
+  void write(int token, int head, const Real* from, double factor) const {
+    rows_.write(slot_of(token), head, from, factor);
+  }
+
+ private:
+  [[nodiscard]] Slot slot_of(int token) const { return {span_.batch, span_.first_row + token}; }
+
+  Rows rows_;
+  Span span_;
+};
 
 /// Widened rows of q and dout in one head, and what else a block of keys needs to know of them.
 struct QueryBlock {
@@ -30,8 +58,8 @@ struct QueryBlock {
   void load(const BackwardPass& pass, const Sequence& sequence, Range tokens, int head) {
     const Call& call = pass.call.forward;
     const Span& span = sequence.queries;
-    Rows(call.q, call.dtype, call.head_dim, span).read(tokens, head, q);
-    Rows(pass.call.dout, call.dtype, call.value_dim, span).read(tokens, head, dout);
+    SequenceRows(call.q, call.dtype, call.head_dim, span).read(tokens, head, q);
+    SequenceRows(pass.call.dout, call.dtype, call.value_dim, span).read(tokens, head, dout);
     count = tokens.size();
     slope = call.scores.alibi_slopes ? call.scores.alibi_slopes.at(sequence.index, head) : 0;
     dq = pass.dq.at(span, tokens.begin, head);
@@ -49,7 +77,7 @@ struct QueryBlock {
 /// the many blocks of queries never are.
 class KeyGradients {
  public:
-  static constexpr int kKeys = 64;
+  static constexpr int kKeys = kSlabRows;
 
   void start(const BackwardCall& call, const KeyItem& item, Range keys) {
     const Call& forward = call.forward;
@@ -134,7 +162,7 @@ class KeyGradients {
                 .accumulate = unsettled_blocks_++ > 0});
     }
 
-    void write(const Rows& to, Range keys, int head, float factor) {
+    void write(const SequenceRows& to, Range keys, int head, float factor) {
       static constexpr float kZeros[kMaxBackwardHeadDim] = {};
       const int summed = unsettled_blocks_ > 0 ? keys_ : 0;
       if (has_total_) settle();
@@ -167,7 +195,7 @@ class KeyGradients {
     bool has_total_;
   };
 
-  void read_transposed(const Rows& from, float* rows, float* transposed) const {
+  void read_transposed(const SequenceRows& from, float* rows, float* transposed) const {
     const Offset dims = from.width();
     from.read(used_, item_->kv_head, rows);
     std::fill(rows + used_.size() * dims, rows + width_ * dims, 0.0F);

@@ -37,28 +37,32 @@ std::vector<Tensor*> Fixture::tensors_of(BackwardProblem& problem) {
 
 void Fixture::add_gradients(const Backward& description) {
   const Layout& layout = description.gradient_layout;
-  BackwardProblem gradients{
-      .forward = problem,
-      .dout = rows("dout", case_.queries, case_.heads, case_.value_dim, description.dout_layout),
-      .dq = rows("dq", case_.queries, case_.heads, case_.head_dim, layout),
-      .dk = rows("dk", case_.keys, case_.kv_heads, case_.head_dim, layout),
-      .dv = rows("dv", case_.keys, case_.kv_heads, case_.value_dim, layout)};
-  if (description.dlse) gradients.dlse = row_numbers("dlse");
-  if (problem.sinks) gradients.dsinks = vector("dsinks", DType::kFloat32, case_.heads);
-  fill(gradients.dout, case_.queries, description.dout);
-  if (!case_.bad_lengths) fill_forward_results(gradients, description.merged);
-  backward = gradients;
+  const auto like_q = [&](const char* name, int dims, const Layout& lying) {
+    return rows(name, case_.dtype, case_.queries, case_.heads, dims, lying);
+  };
+  const auto like_k = [&](const char* name, int dims) {
+    return rows(name, case_.dtype, case_.keys, case_.kv_heads, dims, layout);
+  };
+  backward = {.dout = like_q("dout", case_.value_dim, description.dout_layout),
+              .dq = like_q("dq", case_.head_dim, layout),
+              .dk = like_k("dk", case_.head_dim),
+              .dv = like_k("dv", case_.value_dim)};
+  if (description.dlse) backward->dlse = row_numbers("dlse");
+  if (!case_.sinks.empty()) backward->dsinks = vector("dsinks", DType::kFloat32, case_.heads);
 }
 
 /// The reference supplies out and lse, so that no case depends on a back end's forward pass.
-void Fixture::fill_forward_results(const BackwardProblem& gradients, bool merged) {
+void Fixture::complete_backward(BackwardProblem& gradients, bool merged) {
+  gradients.forward = problem;
+  if (case_.bad_lengths) return;
   for (Index sequence = 0; sequence < sequences_of(problem); ++sequence) {
     for (Index kv_head = 0; kv_head < case_.kv_heads; ++kv_head) {
-      PlainAttention<Float64> reference(problem, sequence, kv_head, {});
+      const Operands operands(problem, sequence, kv_head);
+      PlainAttention<Float64> reference(operands, {});
       const Index group = case_.heads / case_.kv_heads;
-      for (Index index = 0; index < reference.queries().length * group; ++index) {
+      for (Index index = 0; index < operands.queries().length * group; ++index) {
         const Index head = kv_head * group + index % group;
-        const Place place = reference.queries().place(index / group, head);
+        const Place place = operands.queries().place(index / group, head);
         const Row& row = reference.attend(index / group, head);
         std::vector<double> out = row.out;
         double lse = row.lse;
