@@ -19,11 +19,15 @@ namespace onepass::cuda {
 
 constexpr ForwardConfig kForward{.head_dim = 128, .value_dim = 128, .softcap = true, .alibi = true};
 
+constexpr bool kRowsAreAligned = true;
+
 template <bool kAdd, int kRowsAreDepth, int kResults, typename Left>
 void wgmma(float (&results)[kResults], const Left& left, unsigned long long right);
 
 }  // namespace onepass::cuda
 
 #include "cuda/kernels/sm90/forward.cuh"
+#include "cuda/kernels/sm90/merge.cuh"
+#include "cuda/kernels/sm90/write_cache.cuh"
 
 #pragma clang force_cuda_host_device end

@@ -101,7 +101,7 @@ def faults_in(log):
 )
 def test_kernels_stay_in_registers_and_keep_wgmma_asynchronous(major, layer, tmp_path):
     kernels = warm([layer], tmp_path, nvrtc_of_wheel(major))
-    assert kernels
+    assert {"write_cache", "merge"} < {name for name, _, _ in kernels}
     assert {name: faults for name, _, log in kernels if (faults := faults_in(log))} == {}
 
 

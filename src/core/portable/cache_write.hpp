@@ -87,9 +87,10 @@ struct Placement {
   }
 
   [[nodiscard]] constexpr int length_after(int sequence, int new_tokens) const {
-    if (lengths[sequence] < 0) return 0;
-    return rows_before(
-        lesser(lengths.clamped_at(sequence, end_position) + new_tokens, end_position));
+    const Offset length = lengths[sequence];
+    if (length < 0) return 0;
+    if (length >= end_position - new_tokens) return rows_before(end_position);
+    return rows_before(static_cast<int>(length) + new_tokens);
   }
 
  private:
@@ -135,8 +136,7 @@ struct CacheWrite {
     if (target.entry < 0) return;
     Rotation rotation;
     if (transfer.is_turned && token.sequence >= 0) {
-      rotation = rotary.at(rotary_positions.clamped_at(token.sequence, kMaxTokens) +
-                           (transfer.is_fixed ? 0 : token.index));
+      rotation = rotary.at(rotary_positions[token.sequence], transfer.is_fixed ? 0 : token.index);
     }
     for (int head = first_head; head < transfer.heads; head += head_step) {
       write_row(team, transfer, rotation, token, target, head);

@@ -66,8 +66,10 @@ struct RotaryTables {
   int positions = 0;
   bool interleaved = false;
 
-  [[nodiscard]] constexpr Rotation at(int position) const {
-    const int row = lesser(position, positions - 1);
+  /// `first` cannot be validated on a GPU, so the position is forced into the tables.
+  [[nodiscard]] constexpr Rotation at(Offset first, int token) const {
+    const int row =
+        lesser(static_cast<int>(clamped<Offset>(first, 0, positions)) + token, positions - 1);
     return {.cos = cos.row(0, row, 0), .sin = sin.row(0, row, 0), .interleaved = interleaved};
   }
 };
