@@ -1,10 +1,13 @@
 import os
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import onepass
 from support import missing_cuda
 
 settings.register_profile(
@@ -42,3 +45,24 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def flash_attention_3(monkeypatch):
+    """A stand-in that takes FlashAttention-3's arguments, and holds the metadata to the call."""
+
+    def get_scheduler_metadata(*sizes, qkv_dtype, headdim_v, cu_seqlens_q, page_size, **mask):
+        return sizes[:6], qkv_dtype, headdim_v, cu_seqlens_q is None, page_size, mask
+
+    def with_kvcache(q, k, v, cache_seqlens, scheduler_metadata, window_size, **options):
+        (batch, pages), (_, page, kv_heads, dim) = options["page_table"].shape, k.shape
+        sizes = (batch, options["max_seqlen_q"] or q.shape[1], pages * page, q.shape[-2])
+        mask = {"causal": options["causal"], "window_size": window_size}
+        described = ((*sizes, kv_heads, dim), q.dtype, v.shape[-1], q.ndim == 4, page, mask)
+        assert scheduler_metadata == described
+        return onepass.attention(q, k, v, seqused_k=cache_seqlens, **options)
+
+    module = SimpleNamespace(
+        get_scheduler_metadata=get_scheduler_metadata, flash_attn_with_kvcache=with_kvcache
+    )
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", module)

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 import onepass
+from bench.narrow import quantised, widened
 from bench.reference import Expected, plain_attention
 
 ROOT = Path(__file__).parents[2]
@@ -31,6 +32,79 @@ def qkv(device, q_rows=(2, 70), k_rows=None, heads=(4, 2), dims=(64, 64), dtype=
 
 def starts(lengths, device, dtype=torch.int32):
     return torch.tensor([0, *accumulate(lengths)], dtype=dtype, device=device)
+
+
+def integers(values, device):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+class PagedBatch:
+    """A causal batch over shuffled pages. Unused slots hold NaN, and unused entries -1."""
+
+    def __init__(self, device, queries, keys, page=16, heads=(8, 2), dims=(128, 128), shared=0):
+        self.queries, self.keys, self.page = queries, keys, page
+        counts = [-(-length // page) for length in keys]
+        order = torch.randperm(sum(counts) + 1, dtype=torch.int32)
+        table = torch.full((len(keys), max(counts)), -1, dtype=torch.int32)
+        used = torch.zeros(len(order), page, dtype=torch.bool)
+        for row, own, length in zip(table, order[1:].split(counts), keys, strict=True):
+            row[: len(own)] = own
+            row[: shared // page] = order[1 : 1 + shared // page]
+            used[row[torch.arange(length) // page], torch.arange(length) % page] = True
+        self.q, self.k, self.v = qkv(device, (sum(queries),), used.shape, heads, dims)
+        self.k[~used], self.v[~used] = torch.nan, torch.nan
+        self.options = {
+            "causal": True,
+            "cu_seqlens_q": starts(queries, device),
+            "seqused_k": integers(keys, device),
+            "page_table": table.to(device),
+        }
+
+    def narrow(self, kind):
+        """Stores the cache as "float8", "int8" or "int4"."""
+        for name in "kv":
+            values = getattr(self, name)
+            if kind == "float8":
+                stored = values.to(torch.float8_e4m3fn)
+                descale = torch.rand(len(self.keys), values.shape[2], device=values.device) + 0.5
+                self.options[f"{name}_descale"] = descale
+            else:
+                stored, self.options[f"{name}_scale"] = quantised(values, kind)
+            setattr(self, name, stored)
+        return self
+
+    def plan(self, **options):
+        table, used, bounds = map(self.options.get, ["page_table", "seqused_k", "cu_seqlens_q"])
+        return onepass.plan(table, used, self.page, cu_seqlens_q=bounds, **options)
+
+    def attention(self, **options):
+        return onepass.attention(self.q, self.k, self.v, **(self.options | options))
+
+    def real_rows(self, name, index):
+        """One sequence's "k" or "v" in float64."""
+        length = self.keys[index]
+        pages = self.options["page_table"][index, : -(-length // self.page)]
+        rows = widened(getattr(self, name))[pages]
+        if (scale := self.options.get(f"{name}_scale")) is not None:
+            rows *= scale[pages][..., None]
+        if (descale := self.options.get(f"{name}_descale")) is not None:
+            rows *= descale[index][:, None]
+        return rows.flatten(0, 1)[:length]
+
+    def assert_accurate(self, out):
+        """Each sequence meets the accuracy rule by itself."""
+        assert out.shape[:2] == self.q.shape[:2]
+        for index, rows in enumerate(torch.arange(sum(self.queries)).split(self.queries)):
+            q = self.q.double()[rows]
+            k, v = (self.real_rows(name, index) for name in "kv")
+            if (qv := self.options.get("qv")) is not None:
+                q, k = torch.cat([q, qv[rows].double()], -1), torch.cat([k, v], -1)
+            exact, plain = (
+                plain_attention(q.to(dtype), k.to(dtype), v.to(dtype), causal=True)[0]
+                for dtype in (torch.float64, out.dtype)
+            )
+            fault = Expected.of(exact, plain).fault(out[rows])
+            assert fault is None, f"sequence {index}: {fault}"
 
 
 def _used_rows(tensor, cu_seqlens, seqused):

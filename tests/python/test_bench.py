@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import pytest
 
-import onepass
 from bench import capture, workloads
 from bench.__main__ import main
 from bench.contenders import OURS, PLANLESS, load_peer, ours
@@ -125,27 +124,6 @@ def shrunk(workload):
         heads=4 * min(workload.kv_heads, 2),
         kv_heads=min(workload.kv_heads, 2),
     )
-
-
-@pytest.fixture
-def flash_attention_3(monkeypatch):
-    """A stand-in that takes FlashAttention-3's arguments, and holds the metadata to the call."""
-
-    def get_scheduler_metadata(*sizes, qkv_dtype, headdim_v, cu_seqlens_q, page_size, **mask):
-        return sizes[:6], qkv_dtype, headdim_v, cu_seqlens_q is None, page_size, mask
-
-    def with_kvcache(q, k, v, cache_seqlens, scheduler_metadata, window_size, **options):
-        (batch, pages), (_, page, kv_heads, dim) = options["page_table"].shape, k.shape
-        sizes = (batch, options["max_seqlen_q"] or q.shape[1], pages * page, q.shape[-2])
-        mask = {"causal": options["causal"], "window_size": window_size}
-        described = ((*sizes, kv_heads, dim), q.dtype, v.shape[-1], q.ndim == 4, page, mask)
-        assert scheduler_metadata == described
-        return onepass.attention(q, k, v, seqused_k=cache_seqlens, **options)
-
-    module = SimpleNamespace(
-        get_scheduler_metadata=get_scheduler_metadata, flash_attn_with_kvcache=with_kvcache
-    )
-    monkeypatch.setitem(sys.modules, "flash_attn_interface", module)
 
 
 @pytest.mark.usefixtures("flash_attention_3")

@@ -117,6 +117,29 @@ def test_model_configs(config, expected):
     assert [(k.dtype.name, k.head_dim, k.value_dim, k.softcap, k.alibi) for k in kinds] == expected
 
 
+def test_warm_covers_each_way_of_serving(monkeypatch, succeeds):
+    def warmed(flags):
+        layers = []
+        monkeypatch.setattr(onepass, "warm", lambda arch, kinds, report: layers.extend(kinds))
+        succeeds(f"warm --arch sm_90a --config config.json {flags}")
+        return layers
+
+    deepseek = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    Path("config.json").write_text(json.dumps(deepseek | {"kv_lora_rank": 512, "dtype": "float16"}))
+    assert [(k.head_dim, k.value_dim, k.latent, k.paged) for k in warmed("")] == [
+        (192, 128, False, False),
+        (192, 128, False, True),
+        (64, 512, True, False),
+        (64, 512, True, True),
+    ]
+    layers = warmed("--layout paged --cache-dtype int4 --float8-queries --batch-invariant")
+    assert {(k.cache_dtype, k.float8_queries, k.paged, k.batch_invariant) for k in layers} == {
+        (None, False, True, True),
+        (onepass.DType.uint8, False, True, True),
+        (onepass.DType.float8_e4m3fn, True, True, True),
+    }
+
+
 def test_warm_fills_the_cache(tmp_path):
     Path("config.json").write_text('{"head_dim": 256, "dtype": "bfloat16"}')
     code = "import sys; from onepass._cli import main; sys.exit(main({!r}.split()))"

@@ -1,13 +1,24 @@
 """Streams, threads, graphs, sizes and processes on a GPU."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 import torch
 
 import onepass
 from onepass._adapters import for_torch
-from support import assert_accurate, output_of, qkv, start_python, starts
+from support import (
+    PagedBatch,
+    assert_accurate,
+    check_call,
+    integers,
+    output_of,
+    qkv,
+    start_python,
+    starts,
+)
 
 pytestmark = pytest.mark.cuda
 
@@ -105,6 +116,118 @@ def test_two_graphs_replay_at_once():
     assert mismatches.tolist() == [0, 0]
 
 
+def test_one_graph_of_plan_and_attention_serves_every_step():
+    steps = [
+        PagedBatch("cuda", [1, 1, 1, 1], [16, 16, 16, 16]),
+        PagedBatch("cuda", [1, 1, 1, 1], [30000, 16, 5, 700]),
+        PagedBatch("cuda", [1, 2, 1, 1], [2100, 3000, 2049, 2500], shared=2048),
+        PagedBatch("cuda", [1, 290, 0, 9], [9000, 400, 0, 9]),
+        PagedBatch("cuda", [1, 1, 1, 1], [17, 1, 16, 33]),
+    ]
+    held = PagedBatch("cuda", [75] * 4, [30000, 1000, 1000, 1000])
+
+    def load(step):
+        pairs = [(held.q, step.q), (held.k, step.k), (held.v, step.v)]
+        names = ["cu_seqlens_q", "seqused_k", "page_table"]
+        for kept, new in pairs + [(held.options[name], step.options[name]) for name in names]:
+            kept[tuple(map(slice, new.shape))] = new
+
+    load(steps[0])
+    graph, out = capture(lambda: held.attention(plan=held.plan()))
+    for step in steps:
+        load(step)
+        out.fill_(torch.nan)
+        graph.replay()
+        step.assert_accurate(out[: len(step.q)])
+        assert not out[len(step.q) :].any()
+
+
+def test_two_streams_run_mixed_batches_at_once():
+    batches = [
+        PagedBatch("cuda", [1] * 6 + [prompt], [3000 + prompt] * 7, shared=1024)
+        for prompt in (300, 500)
+    ]
+    expected = [batch.attention(plan=batch.plan()) for batch in batches]
+    streams = [torch.cuda.Stream() for _ in batches]
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)  # Both queues fill, so that the calls overlap.
+    outs = [[], []]
+    for _ in range(20):
+        for batch, stream, results in zip(batches, streams, outs, strict=True):
+            with torch.cuda.stream(stream):
+                results.append(batch.attention(plan=batch.plan()))
+    torch.cuda.synchronize()
+    for batch, wanted, results in zip(batches, expected, outs, strict=True):
+        batch.assert_accurate(wanted)
+        assert all(torch.equal(out, wanted) for out in results)
+
+
+@contextlib.contextmanager
+def lone_mapping(size=2**21):
+    """bfloat16 memory with nothing mapped on either side, so that any stray access faults."""
+    driver = pytest.importorskip("cuda.bindings.driver", reason="PyTorch's CUDA wheels bring it")
+
+    def checked(result):
+        assert result[0] == driver.CUresult.CUDA_SUCCESS, result
+        return result[-1]
+
+    torch.zeros(1, device="cuda")  # It makes the context current.
+    kind, access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
+    kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    kind.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    kind.location.id = torch.cuda.current_device()
+    access.location = kind.location
+    access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    reserved = int(checked(driver.cuMemAddressReserve(64 * size, 0, 0, 0)))
+    start, memory = reserved + 32 * size, checked(driver.cuMemCreate(size, kind, 0))
+    checked(driver.cuMemMap(start, size, 0, memory, 0))
+    checked(driver.cuMemSetAccess(start, size, [access], 1))
+
+    class Mapping:
+        @property
+        def __cuda_array_interface__(self):
+            return {"shape": (size // 2,), "typestr": "<i2", "data": (start, False), "version": 2}
+
+    yield torch.as_tensor(Mapping(), device="cuda").view(torch.bfloat16)
+    torch.cuda.synchronize()
+    checked(driver.cuMemUnmap(start, size))
+    checked(driver.cuMemRelease(memory))
+    checked(driver.cuMemAddressFree(reserved, 64 * size))
+
+
+def test_keys_at_the_very_edges_of_a_mapping():
+    with lone_mapping() as memory:
+        memory.normal_()
+        for length, queries in product([0, 5, 200], [192, 1]):
+            rows = length or 200  # With no rows at all, K and V would have no place.
+            start, end = memory[: rows * 256], memory[-rows * 256 :]
+            q, used = qkv("cuda", (1, queries), heads=(4, 4))[0], integers([length], "cuda")
+            for edges in ((start, end), (end, start)):
+                k, v = (x.view(1, rows, 4, 64) for x in edges)
+                check_call(q, k, v, seqused_k=used)
+                check_call(q, k[0], v[0], cu_seqlens_k=integers([rows - length, rows], "cuda"))
+                pages = (x.view(-1, 5, 4, 64) for x in edges)
+                table = integers([range(rows // 5)], "cuda")
+                out = onepass.attention(q, *pages, page_table=table, seqused_k=used)
+                assert_accurate(out, q, k, v, seqused_k=used)
+
+
+def test_cache_rows_past_2_to_the_31_elements():
+    q, k, v = qkv("cuda", (4, 1), (5, 32), heads=(8, 2), dims=(128, 128))
+    buffer = k.new_empty(2**32 + 2**16)
+    k_cache, v_cache = (
+        buffer.as_strided(k.shape, (2**30, *k.stride()[1:]), at) for at in (0, 2**15)
+    )
+    k_cache.copy_(k)
+    v_cache.copy_(v)
+    entries, used = integers([1, 2, 3, 4], "cuda"), integers([32, 9, 20, 31], "cuda")
+    for layout in ({"batch_indices": entries}, {"page_table": entries[:, None]}):
+        out = onepass.attention(q, k_cache, v_cache, seqused_k=used, **layout)
+        assert_accurate(out, q, k[1:], v[1:], seqused_k=used)
+
+
 def test_offsets_past_2_to_the_31_elements():
     inputs = qkv("cuda", (3, 200), heads=(4, 4))
     buffer = inputs[0].new_empty(2**31 + 2**22)
@@ -150,6 +273,21 @@ def test_garbage_lengths_stay_inside_the_tensors(name):
         onepass.attention(q, k, v, causal=True, out=out[1], **{**options, name: lengths})
         assert out[1].isfinite().all()
         assert out[::2].isnan().all()
+
+
+@pytest.mark.parametrize("name", ["page_table", "seqused_k", "plan"])
+def test_garbage_pages_and_plans_stay_inside_the_tensors(name):
+    batch = PagedBatch("cuda", [1, 100, 1], [1100, 1200, 1300], shared=1024)
+    guarded = batch.k.new_full((2, 3, *batch.k.shape), torch.nan)
+    batch.k, batch.v = guarded[:, 1].normal_()
+    out = batch.q.new_full((3, *batch.q.shape), torch.nan)
+    arguments = batch.options | {"plan": batch.plan()}
+    for bound in (300, 2**31 - 1):
+        garbage = torch.randint_like(arguments[name], -bound, bound)
+        batch.attention(**arguments | {name: garbage}, out=out[1])
+        assert out[::2].isnan().all()
+        # A spoilt plan may merge partial results that nothing wrote.
+        assert name == "plan" or out[1].isfinite().all()
 
 
 def test_allocates_only_its_outputs():

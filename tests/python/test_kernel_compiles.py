@@ -14,10 +14,11 @@ WARM = """
 import json, sys
 import onepass
 
-layers = [
-    onepass.LayerKind(getattr(onepass.DType, dtype), head_dim, value_dim, **options)
-    for dtype, head_dim, value_dim, options in json.loads(sys.argv[1])
-]
+layers = []
+for dtype, head_dim, value_dim, options in json.loads(sys.argv[1]):
+    if "cache_dtype" in options:
+        options["cache_dtype"] = onepass.DType[options["cache_dtype"]]
+    layers.append(onepass.LayerKind(onepass.DType[dtype], head_dim, value_dim, **options))
 kernels = []
 onepass.warm("sm_90a", layers, lambda k: kernels.append((k.name, k.was_cached, k.compiler_log)))
 print(json.dumps(kernels))
@@ -43,6 +44,9 @@ FOR_EVERY_NVRTC = [
     layer("float16", 64, alibi=True),
     layer("bfloat16", 256, softcap=True),
     layer("bfloat16", 192, 128),
+    layer("bfloat16", 128, paged=True),
+    layer("bfloat16", 64, 512, paged=True, latent=True),
+    layer("bfloat16", 128, paged=True, cache_dtype="float8_e4m3fn", float8_queries=True),
 ]
 SPREAD = [
     *FOR_EVERY_NVRTC,
@@ -55,6 +59,10 @@ SPREAD = [
     layer("bfloat16", 128, alibi=True),
     layer("float16", 96, softcap=True, alibi=True),
     layer("float16", 256, softcap=True, alibi=True),
+    layer("bfloat16", 512),
+    layer("bfloat16", 128, paged=True, batch_invariant=True),
+    layer("bfloat16", 128, paged=True, cache_dtype="uint8"),
+    layer("float16", 64, paged=True, cache_dtype="int8"),
 ]
 
 

@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import onepass
-from support import output_of, qkv, start_python, starts
+from support import PagedBatch, output_of, qkv, start_python, starts
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +45,32 @@ def test_compiled_call_fills_out():
     out = torch.zeros_like(q)
     torch.compile(onepass.attention, backend="aot_eager", fullgraph=True)(q, k, v, out=out)
     assert torch.equal(out, onepass.attention(q, k, v))
+
+
+def serving_step(q, k, v, options, max_seqlen_q):
+    table, used, bounds = options["page_table"], options["seqused_k"], options["cu_seqlens_q"]
+    plan = onepass.plan(table, used, 16, cu_seqlens_q=bounds)
+    return onepass.attention(q, k, v, **options, plan=plan, max_seqlen_q=max_seqlen_q)
+
+
+@pytest.mark.parametrize(
+    ("kind", "hint"), [("int4", int), ("float8", torch.tensor)], ids=["int4", "float8"]
+)
+def test_serving_steps_compile_once(kind, hint):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(serving_step, backend=counter, fullgraph=True, dynamic=True)
+    for queries, keys in (([1, 1, 9], [600, 700, 530]), ([1, 20, 1, 1, 1], [900] * 5)):
+        batch = PagedBatch("cpu", queries, keys, shared=512).narrow(kind)
+        q = batch.q.to(batch.k.dtype) if kind == "float8" else batch.q
+        arguments = (q, batch.k, batch.v, batch.options, hint(max(queries)))
+        torch.testing.assert_close(compiled(*arguments), serving_step(*arguments), rtol=0, atol=0)
+    assert counter.frame_count == 1
+
+
+def test_inductor_with_a_plan():
+    batch = PagedBatch("cpu", [1, 1, 9], [600, 700, 530], shared=512)
+    compiled = torch.compile(serving_step, fullgraph=True)
+    batch.assert_accurate(compiled(batch.q, batch.k, batch.v, batch.options, 9))
 
 
 def test_compiled_call_refuses_gradients():
