@@ -124,7 +124,7 @@ def write_cache(update: Update, slots: Tensor) -> None:
         _mark_all_written(*update.written().values())
 
 
-def append(update: Update, arrays: tuple[Any, ...], settings: tuple[Any, ...]) -> tuple[Any, Any]:
+def append(update: Update, arrays: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:
     _refuse_any_gradient("append", (*update, *arrays))
     if is_traced():
         from onepass._adapters.torch_cache_operators import traced_append
