@@ -1,5 +1,5 @@
-/* The C API, in C99. It mirrors problem.hpp and attention.hpp, which define each field's meaning.
- * Every function is safe to call from many threads. */
+/* The C API, in C99. It mirrors problem.hpp, attention.hpp and plan.hpp, which define each field's
+ * meaning. Every function is safe to call from many threads. */
 #ifndef ONEPASS_ONEPASS_H
 #define ONEPASS_ONEPASS_H
 
@@ -20,7 +20,16 @@ typedef enum onepass_status {
   ONEPASS_INTERNAL = 4          /* The driver or the kernel compiler failed, or memory ran out. */
 } onepass_status;
 
-enum { ONEPASS_FLOAT32, ONEPASS_FLOAT16, ONEPASS_BFLOAT16, ONEPASS_INT32, ONEPASS_INT64 };
+enum {
+  ONEPASS_FLOAT32,
+  ONEPASS_FLOAT16,
+  ONEPASS_BFLOAT16,
+  ONEPASS_INT32,
+  ONEPASS_INT64,
+  ONEPASS_FLOAT8,
+  ONEPASS_INT8,
+  ONEPASS_INT4_PAIR
+};
 enum { ONEPASS_CPU, ONEPASS_CUDA };
 enum { ONEPASS_BOTTOM_RIGHT, ONEPASS_TOP_LEFT };
 
@@ -37,8 +46,7 @@ typedef struct onepass_tensor {
 
 /* Start from onepass_problem_init. */
 typedef struct onepass_problem {
-  uint32_t
-      size; /* Set by onepass_problem_init, so that a problem without its defaults is refused. */
+  uint32_t size; /* It shows that the problem has its defaults. */
 
   onepass_tensor q;
   onepass_tensor k;
@@ -53,6 +61,17 @@ typedef struct onepass_problem {
   onepass_tensor seqused_k;
   onepass_tensor alibi_slopes;
   onepass_tensor sinks;
+  onepass_tensor page_table;
+  onepass_tensor batch_indices;
+  onepass_tensor left_padding;
+  onepass_tensor q_descale;
+  onepass_tensor k_descale;
+  onepass_tensor v_descale;
+  onepass_tensor k_scale;
+  onepass_tensor v_scale;
+  onepass_tensor total_seqused_k;
+  onepass_tensor qv;
+  onepass_tensor plan;
 
   bool causal;
   int32_t alignment;    /* ONEPASS_BOTTOM_RIGHT or ONEPASS_TOP_LEFT */
@@ -60,9 +79,24 @@ typedef struct onepass_problem {
   int64_t window_right; /* Negative: no bound. */
   int64_t chunk;        /* 0: no chunks. */
 
-  const float* scale; /* In host memory. NULL: 1 / sqrt(q's head size). */
+  const float* scale; /* In host memory. NULL: 1 / sqrt(q's head size, plus qv's). */
   float softcap;      /* 0: no cap. */
+
+  int64_t world_size; /* The ranks that the keys are dealt to. Default: 1. */
+  int64_t rank;
+  bool batch_invariant;
+  int64_t max_seqlen_q; /* A hint. 0: unknown. */
 } onepass_problem;
+
+/* Start from all zeros. */
+typedef struct onepass_plan_problem {
+  onepass_tensor plan; /* int32, of the length that onepass_plan_words gives. */
+  onepass_tensor page_table;
+  int64_t page_size;
+  onepass_tensor seqused_k;
+  onepass_tensor cu_seqlens_q; /* Optional. */
+  int64_t seqlen_q;            /* Query rows of each sequence, if the queries are dense. 0: one. */
+} onepass_plan_problem;
 
 /* All zeros are the defaults. */
 typedef struct onepass_execution {
@@ -80,6 +114,13 @@ onepass_status onepass_workspace_bytes(const onepass_problem* problem, size_t* b
 
 /* Fills out and lse. execution may be NULL. On CUDA the work is queued on the stream. */
 onepass_status onepass_attention(const onepass_problem* problem,
+                                 const onepass_execution* execution);
+
+/* Stores in *words how long a plan for this many sequences is. */
+onepass_status onepass_plan_words(int64_t batch, int64_t* words);
+
+/* Fills the plan. execution may be NULL. On CUDA the work is queued on the stream. */
+onepass_status onepass_make_plan(const onepass_plan_problem* problem,
                                  const onepass_execution* execution);
 
 /* Why this thread's latest failed call failed. The text lasts until its next failure. */

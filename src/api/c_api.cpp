@@ -5,6 +5,7 @@
 #include "core/errors.hpp"
 #include "onepass/attention.hpp"
 #include "onepass/onepass.h"
+#include "onepass/plan.hpp"
 #include "onepass/system.hpp"
 
 namespace onepass {
@@ -22,7 +23,8 @@ static_assert(same(ONEPASS_INVALID_ARGUMENT, ErrorCode::kInvalidArgument) &&
               same(ONEPASS_INTERNAL, ErrorCode::kInternal));
 static_assert(same(ONEPASS_FLOAT32, DType::kFloat32) && same(ONEPASS_FLOAT16, DType::kFloat16) &&
               same(ONEPASS_BFLOAT16, DType::kBFloat16) && same(ONEPASS_INT32, DType::kInt32) &&
-              same(ONEPASS_INT64, DType::kInt64));
+              same(ONEPASS_INT64, DType::kInt64) && same(ONEPASS_FLOAT8, DType::kFloat8) &&
+              same(ONEPASS_INT8, DType::kInt8) && same(ONEPASS_INT4_PAIR, DType::kInt4Pair));
 static_assert(same(ONEPASS_CPU, DeviceKind::kCpu) && same(ONEPASS_CUDA, DeviceKind::kCuda));
 static_assert(same(ONEPASS_BOTTOM_RIGHT, Alignment::kBottomRight) &&
               same(ONEPASS_TOP_LEFT, Alignment::kTopLeft));
@@ -40,6 +42,18 @@ Problem problem_from(const onepass_problem* problem) {
           .cu_seqlens_k = optional_from(problem->cu_seqlens_k),
           .seqused_q = optional_from(problem->seqused_q),
           .seqused_k = optional_from(problem->seqused_k),
+          .cache = {.page_table = optional_from(problem->page_table),
+                    .batch_indices = optional_from(problem->batch_indices),
+                    .left_padding = optional_from(problem->left_padding)},
+          .quantization = {.q_descale = optional_from(problem->q_descale),
+                           .k_descale = optional_from(problem->k_descale),
+                           .v_descale = optional_from(problem->v_descale),
+                           .k_scale = optional_from(problem->k_scale),
+                           .v_scale = optional_from(problem->v_scale)},
+          .interleave = {.world_size = problem->world_size,
+                         .rank = problem->rank,
+                         .total_seqused_k = optional_from(problem->total_seqused_k)},
+          .qv = optional_from(problem->qv),
           .mask = {.causal = problem->causal,
                    .window_left = problem->window_left,
                    .window_right = problem->window_right,
@@ -48,7 +62,20 @@ Problem problem_from(const onepass_problem* problem) {
           .scale = problem->scale != nullptr ? std::optional(*problem->scale) : std::nullopt,
           .softcap = problem->softcap,
           .alibi_slopes = optional_from(problem->alibi_slopes),
-          .sinks = optional_from(problem->sinks)};
+          .sinks = optional_from(problem->sinks),
+          .batch_invariant = problem->batch_invariant,
+          .max_seqlen_q = problem->max_seqlen_q,
+          .plan = optional_from(problem->plan)};
+}
+
+PlanProblem plan_problem_from(const onepass_plan_problem* problem) {
+  require(problem != nullptr, "problem must not be NULL");
+  return {.plan = tensor_from(problem->plan),
+          .page_table = tensor_from(problem->page_table),
+          .page_size = problem->page_size,
+          .seqused_k = tensor_from(problem->seqused_k),
+          .cu_seqlens_q = optional_from(problem->cu_seqlens_q),
+          .seqlen_q = problem->seqlen_q == 0 ? 1 : problem->seqlen_q};
 }
 
 }  // namespace
@@ -56,7 +83,7 @@ Problem problem_from(const onepass_problem* problem) {
 
 void onepass_problem_init(onepass_problem* problem) {
   if (problem != nullptr)
-    *problem = {.size = sizeof *problem, .window_left = -1, .window_right = -1};
+    *problem = {.size = sizeof *problem, .window_left = -1, .window_right = -1, .world_size = 1};
 }
 
 onepass_status onepass_workspace_bytes(const onepass_problem* problem, size_t* bytes) {
@@ -70,6 +97,20 @@ onepass_status onepass_attention(const onepass_problem* problem,
                                  const onepass_execution* execution) {
   return onepass::status_of([&] {
     onepass::attention(onepass::problem_from(problem), onepass::execution_from(execution));
+  });
+}
+
+onepass_status onepass_plan_words(int64_t batch, int64_t* words) {
+  return onepass::status_of([&] {
+    onepass::require(words != nullptr, "words must not be NULL");
+    *words = onepass::plan_words(batch);
+  });
+}
+
+onepass_status onepass_make_plan(const onepass_plan_problem* problem,
+                                 const onepass_execution* execution) {
+  return onepass::status_of([&] {
+    onepass::make_plan(onepass::plan_problem_from(problem), onepass::execution_from(execution));
   });
 }
 

@@ -1,8 +1,11 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <cstdint>
+#include <cstring>
 #include <optional>
 #include <thread>
+#include <vector>
 
 #include "conformance/compare.hpp"
 #include "conformance/fixture.hpp"
@@ -37,6 +40,17 @@ onepass_problem tensors_to_c(const Problem& problem) {
   result.seqused_k = to_c(problem.seqused_k);
   result.alibi_slopes = to_c(problem.alibi_slopes);
   result.sinks = to_c(problem.sinks);
+  result.page_table = to_c(problem.cache.page_table);
+  result.batch_indices = to_c(problem.cache.batch_indices);
+  result.left_padding = to_c(problem.cache.left_padding);
+  result.q_descale = to_c(problem.quantization.q_descale);
+  result.k_descale = to_c(problem.quantization.k_descale);
+  result.v_descale = to_c(problem.quantization.v_descale);
+  result.k_scale = to_c(problem.quantization.k_scale);
+  result.v_scale = to_c(problem.quantization.v_scale);
+  result.total_seqused_k = to_c(problem.interleave.total_seqused_k);
+  result.qv = to_c(problem.qv);
+  result.plan = to_c(problem.plan);
   return result;
 }
 
@@ -52,8 +66,9 @@ TEST(CApi, HasTheDefaultsOfTheCppApi) {
 }
 
 TEST(CApi, PassesOnEveryField) {
-  for (int seed = 0; seed < 40; ++seed) {
-    const Case description = random_case(seed);
+  for (int seed = 0; seed < 100; ++seed) {
+    Case description = seed < 40 ? random_case(seed) : random_serving_case(seed);
+    description.cache.float8_queries = description.cache.dtype == DType::kFloat8;
     const Fixture fixture(description);
     onepass_problem problem = tensors_to_c(fixture.problem);
     const Mask& mask = description.mask;
@@ -65,6 +80,8 @@ TEST(CApi, PassesOnEveryField) {
     problem.chunk = mask.chunk;
     if (description.scale) problem.scale = &*description.scale;
     problem.softcap = description.softcap;
+    problem.world_size = description.ranks.world_size;
+    problem.rank = description.ranks.rank;
     const onepass_execution execution{.threads = 1};
     ASSERT_EQ(onepass_attention(&problem, &execution), ONEPASS_OK) << onepass_last_error();
     EXPECT_EQ(compare(fixture.problem), "") << "seed " << seed;
@@ -74,6 +91,51 @@ TEST(CApi, PassesOnEveryField) {
 void expect_refused(onepass_status status, const char* message) {
   EXPECT_EQ(status, ONEPASS_INVALID_ARGUMENT) << message;
   EXPECT_THAT(onepass_last_error(), HasSubstr(message));
+}
+
+TEST(CApi, MakesTheSamePlan) {
+  for (const Lengths& queries : {dense(3, 1), dense(3, 4), packed({2, 30, 1})}) {
+    const Case description{.queries = queries,
+                           .keys = cached({700, 690, 610}),
+                           .cache = {.page_size = 16, .prefixes = {{608, {0, 1, 2}}}},
+                           .plan = Planning::kFresh};
+    const Fixture fixture(description);
+    const PlanProblem planning = fixture.planning.value_or(PlanProblem{});
+    std::int64_t count = 0;
+    ASSERT_EQ(onepass_plan_words(3, &count), ONEPASS_OK);
+    std::vector<int> words(count, -1);
+    onepass_plan_problem problem{.plan = to_c(planning.plan),
+                                 .page_table = to_c(planning.page_table),
+                                 .page_size = 16,
+                                 .seqused_k = to_c(planning.seqused_k),
+                                 .cu_seqlens_q = to_c(planning.cu_seqlens_q),
+                                 .seqlen_q = planning.seqlen_q == 1 ? 0 : planning.seqlen_q};
+    problem.plan.data = words.data();
+    ASSERT_EQ(onepass_make_plan(&problem, nullptr), ONEPASS_OK) << onepass_last_error();
+    make_plan(planning);
+    EXPECT_THAT(words, testing::ElementsAreArray(static_cast<int*>(planning.plan.data), count));
+    expect_refused(onepass_plan_words(-1, &count), "batch (-1)");
+  }
+  expect_refused(onepass_make_plan(nullptr, nullptr), "problem must not be NULL");
+  expect_refused(onepass_plan_words(1, nullptr), "words must not be NULL");
+}
+
+TEST(CApi, PassesOnBatchInvariance) {
+  const Case description{.queries = packed({1}),
+                         .keys = cached({3000}),
+                         .batch_invariant = true,
+                         .dtype = DType::kFloat32};
+  const Fixture expected(description);
+  attention(expected.problem);
+  for (const bool invariant : {true, false}) {
+    const Fixture fixture(description);
+    onepass_problem problem = tensors_to_c(fixture.problem);
+    problem.batch_invariant = invariant;
+    ASSERT_EQ(onepass_attention(&problem, nullptr), ONEPASS_OK);
+    EXPECT_EQ(
+        std::memcmp(fixture.problem.out.data, expected.problem.out.data, sizeof(float[4][64])) == 0,
+        invariant);
+  }
 }
 
 TEST(CApi, TurnsMistakesIntoAStatusAndAMessage) {
@@ -96,6 +158,9 @@ TEST(CApi, TurnsMistakesIntoAStatusAndAMessage) {
   bad = good;
   bad.alignment = 99;
   expect_refused(onepass_attention(&bad, nullptr), "alignment");
+  bad = good;
+  bad.max_seqlen_q = -1;
+  expect_refused(onepass_attention(&bad, nullptr), "max_seqlen_q (-1)");
   bad = good;
   bad.lse.rank = 0;
   expect_refused(onepass_attention(&bad, nullptr), "lse must have shape");
