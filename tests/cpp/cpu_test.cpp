@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <thread>
 #include <vector>
 
@@ -13,6 +14,7 @@
 #include "conformance/reference.hpp"
 #include "core/elements.hpp"
 #include "cpu/backend.hpp"
+#include "cpu/splits.hpp"
 #include "onepass/attention.hpp"
 
 namespace onepass::conformance {
@@ -30,15 +32,88 @@ TEST(Cpu, GivesTheSameBitsWithAnyNumberOfThreads) {
                            .keys = dense(1, 1500),
                            .mask = {.window_left = 1100},
                            .dtype = DType::kFloat32}};
-  for (int seed = 100; seed < 120; ++seed) cases.push_back(random_case(seed));
+  for (int seed = 100; seed < 120; ++seed) {
+    cases.push_back(random_case(seed));
+    cases.push_back(random_serving_case(seed));
+  }
+  cases.push_back({.queries = dense(2, 1), .keys = cached({9000, 3000}), .dtype = DType::kFloat32});
   for (const Case& description : cases) {
     const Fixture alone(description);
+    if (alone.planning) make_plan(*alone.planning);
     attention(alone.problem, {.threads = 1});
     for (const int threads : {2, 5, 16}) {
       const Fixture shared(description);
+      if (shared.planning) make_plan(*shared.planning);
       attention(shared.problem, {.threads = threads});
       EXPECT_TRUE(same_bytes(alone, shared))
           << threads << " threads, case " << &description - cases.data();
+    }
+  }
+}
+
+TEST(Cpu, SplitsALongDecodeUnlessItMustBeInvariant) {
+  const Case description{
+      .queries = dense(1, 1), .keys = cached({16384}), .kv_heads = 1, .head_dim = 8};
+  Fixture fixture(description);
+  EXPECT_GE(cpu::Splits(validate(fixture.problem)).tiles().size(), 16);
+  fixture.problem.batch_invariant = true;
+  EXPECT_EQ(cpu::Splits(validate(fixture.problem)).tiles().size(), 0);
+}
+
+Case sharing_2048_keys(Planning plan) {
+  return {.queries = dense(6, 1),
+          .keys = cached({2100, 2049, 2200, 2300, 2050, 2400}),
+          .kv_heads = 2,
+          .head_dim = 8,
+          .cache = {.page_size = 16, .prefixes = {{2048, {0, 1, 2, 3, 4, 5}}}},
+          .plan = plan};
+}
+
+TEST(Cpu, ReadsASharedPrefixOnceForEachKvHead) {
+  const Case description = sharing_2048_keys(Planning::kFresh);
+  const Fixture fixture(description);
+  make_plan(fixture.planning.value_or(PlanProblem{}));
+  const Call call = validate(fixture.problem);
+  const cpu::Splits splits(call);
+  int keys_read = 0;
+  for (const cpu::Tile& tile : splits.tiles()) keys_read += tile.keys.size();
+  EXPECT_EQ(keys_read, 2 * 2048);
+  for (int i = 0; i < 6; ++i) EXPECT_EQ(splits.partials().share_of(call.batch[i]).end_key, 2048);
+}
+
+TEST(Cpu, IsNotMisledByAWrongPlan) {
+  for (const Planning plan : {Planning::kFresh, Planning::kStale, Planning::kGarbage}) {
+    const Case description = sharing_2048_keys(plan);
+    const Fixture fixture(description);
+    if (fixture.planning) make_plan(*fixture.planning);
+    // One member's first page changes too.
+    const Tensor table = fixture.problem.cache.page_table.value_or(Tensor{});
+    int* pages = static_cast<int*>(table.data) + 2 * table.strides[0];
+    pages[0] = pages[1];
+    attention(fixture.problem);
+    EXPECT_EQ(compare(fixture.problem), "");
+  }
+}
+
+TEST(Cpu, WidensEveryNarrowNumber) {
+  for (const Backend* backend : cpu::supported_backends()) {
+    for (const DType dtype : {DType::kFloat8, DType::kInt8, DType::kInt4Pair}) {
+      const int dims = 256 * values_in(dtype);
+      const Case description{.queries = dense(1, 1),
+                             .heads = 1,
+                             .value_dim = dims,
+                             .cache = {.dtype = dtype},
+                             .dtype = DType::kFloat32};
+      const Fixture fixture(description);
+      const Problem& problem = fixture.problem;
+      auto* bytes = static_cast<std::uint8_t*>(problem.v.data);
+      std::iota(bytes, bytes + 256, 0);
+      if (const auto& scales = problem.quantization.v_scale) scale_at(*scales, {}) = 1;
+      backend->forward(validate(problem), {});
+      for (int dim = 0; dim < dims; ++dim) {
+        EXPECT_THAT(element_of(problem.out, {}, dim),
+                    testing::NanSensitiveFloatEq(element_of(problem.v, {}, dim)));
+      }
     }
   }
 }
@@ -111,6 +186,18 @@ TEST(Cpu, ReachesElementsBeyond32BitOffsets) {
     EXPECT_EQ(compare(problem), "") << "axis " << far_axis;
   }
   munmap(memory, kBytes);
+}
+
+TEST(Elements, NarrowTypesHaveTheirDefinedValues) {
+  for (int byte = 0; byte < 0x7f; ++byte) {
+    const int exponent = byte >> 3;
+    const double value = std::ldexp((exponent > 0 ? 8 : 0) + byte % 8, std::max(exponent, 1) - 10);
+    EXPECT_EQ(widen_float8(byte), value);
+    EXPECT_EQ(widen_float8(byte | 0x80), -value);
+  }
+  EXPECT_TRUE(std::isnan(widen_float8(0x7f)) && std::isnan(widen_float8(0xff)));
+  EXPECT_EQ(widen_int4(0x87, 0), 7);
+  EXPECT_EQ(widen_int4(0x87, 1), -8);
 }
 
 TEST(Elements, NarrowingRoundsToNearestAndTiesToEven) {

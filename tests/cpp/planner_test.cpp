@@ -31,16 +31,19 @@ Case small_case(Random& random) {
   const int batch = random.between(1, 4);
   const int kv_heads = random.between(1, 2);
   const auto size = [&] { return random.one_in(2) ? random.between(0, 20) : -1; };
-  return {.queries = small_lengths(random, batch),
-          .keys = small_lengths(random, batch),
-          .heads = kv_heads * random.pick({1, 2, 3, 6}),
-          .kv_heads = kv_heads,
-          .head_dim = 1,
-          .mask = {.causal = random.one_in(2),
-                   .window_left = size(),
-                   .window_right = size(),
-                   .chunk = size() + 1,
-                   .alignment = random.pick({Alignment::kBottomRight, Alignment::kTopLeft})}};
+  const Case whole{
+      .queries = small_lengths(random, batch),
+      .keys = small_lengths(random, batch),
+      .heads = kv_heads * random.pick({1, 2, 3, 6}),
+      .kv_heads = kv_heads,
+      .head_dim = 1,
+      .mask = {.causal = random.one_in(2),
+               .window_left = size(),
+               .window_right = size(),
+               .chunk = size() + 1,
+               .alignment = random.pick({Alignment::kBottomRight, Alignment::kTopLeft})}};
+  const int world_size = random.pick({1, 1, 2, 3, 7});
+  return dealt(whole, world_size, random.between(0, world_size - 1));
 }
 
 /// A small problem, and a planner for it with a random tile.
@@ -59,9 +62,10 @@ struct Sample {
   }
 
   [[nodiscard]] bool visible(int sequence, int query, int key) const {
-    const int shift = description.keys.used[sequence] - description.queries.used[sequence];
+    const auto& [world_size, rank, total_keys] = description.ranks;
+    const int shift = total_keys[sequence] - description.queries.used[sequence];
     const bool top_left = description.mask.alignment == Alignment::kTopLeft;
-    return sees(description.mask, top_left ? query : query + shift, key);
+    return sees(description.mask, top_left ? query : query + shift, key * world_size + rank);
   }
 
   Random random;
@@ -122,6 +126,18 @@ TEST(Visibility, ReachBoundsWhatARunOfQueriesSees) {
         viewers += sample.visible(0, query, key) ? 1 : 0;
       ASSERT_EQ(reach.any.contains(key), viewers > 0) << "seed " << seed;
       ASSERT_EQ(reach.all.contains(key), viewers > 0 && viewers == used.size()) << "seed " << seed;
+    }
+  }
+}
+
+TEST(Visibility, StaysUnboundedOverAllRanks) {
+  for (const int world_size : {2, 3, 1 << 16}) {
+    for (const int rank : {0, world_size - 1}) {
+      const int held = ceil_div(kMaxTokens - rank, world_size);
+      const Sequence sequence{.queries = {.length = kMaxTokens}, .keys = {.length = held}};
+      const Visibility all{.world_size = world_size, .rank = rank};
+      EXPECT_EQ(all.keys_of(sequence, 0).size(), held);
+      EXPECT_EQ(all.keys_of(sequence, kMaxTokens - 1).size(), held);
     }
   }
 }

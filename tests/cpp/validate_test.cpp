@@ -3,7 +3,9 @@
 
 #include <cstring>
 #include <limits>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "conformance/fixture.hpp"
@@ -157,6 +159,169 @@ TEST(Validation, RefusesWrongLengths) {
            [](Problem& p) { integers(*p.seqused_k)[1] = 4; }},
           {"lse must have shape (4, 8)", [](Problem& p) { p.lse->shape = {8, 4}; }},
       });
+}
+
+/// k is (6, 4, 2, 8), and the table is (2, 3).
+Case paged_case(std::optional<DType> cache_dtype = {}) {
+  return {.queries = dense(2, 1),
+          .keys = cached({9, 3}),
+          .kv_heads = 2,
+          .head_dim = 8,
+          .cache = {.page_size = 4, .dtype = cache_dtype},
+          .plan = Planning::kFresh};
+}
+
+TEST(Validation, RefusesWrongPages) {
+  expect_refused(
+      paged_case(),
+      {
+          {"page_table needs seqused_k", [](Problem& p) { p.seqused_k.reset(); }},
+          {"page_table cannot go with cu_seqlens_k",
+           [](Problem& p) { p.cu_seqlens_k = p.seqused_k; }},
+          {"k must be (pages, page size, heads, dim)", [](Problem& p) { p.k.rank = 3; }},
+          {"the page size (0)", [](Problem& p) { p.k.shape[1] = 0; }},
+          {"page_table must be int32 or int64",
+           [](Problem& p) { p.cache.page_table->dtype = DType::kFloat32; }},
+          {"page_table must be (batch, pages", [](Problem& p) { p.cache.page_table->rank = 1; }},
+          {"page_table has a batch of 1 but q has a batch of 2",
+           [](Problem& p) { p.cache.page_table->shape[0] = 1; }},
+          {"v must have shape (6, 4, 2, 8)", [](Problem& p) { p.v.shape[0] = 5; }},
+          {"seqused_k[0] (13) must be from 0 to the sequence's 12",
+           [](Problem& p) { integers(*p.seqused_k)[0] = 13; }},
+          {"seqused_k[0] (9) must be from 0 to the sequence's 0",
+           [](Problem& p) { p.k.shape[0] = p.v.shape[0] = 0; }},
+          {"page_table[0, 2] (6) must be one of k's 6 pages",
+           [](Problem& p) { integers(*p.cache.page_table)[2] = 6; }},
+          {"page_table[1, 0] (-1)", [](Problem& p) { integers(*p.cache.page_table)[3] = -1; }},
+          {"plan needs a page_table",
+           [](Problem& p) {
+             p.cache = {};
+             p.seqused_k.reset();
+             p.k.shape[0] = p.v.shape[0] = 2;
+           }},
+          {"which is (plan_words(batch))", [](Problem& p) { --p.plan->shape[0]; }},
+          {"plan must be int32", [](Problem& p) { p.plan->dtype = DType::kInt64; }},
+          {"plan must be dense", [](Problem& p) { p.plan->strides[0] = 0; }},
+          {"max_seqlen_q (-1)", [](Problem& p) { p.max_seqlen_q = -1; }},
+      });
+}
+
+TEST(Validation, RefusesWrongIndicesAndRanks) {
+  const Case description{.queries = dense(2, 1),
+                         .keys = cached({9, 3}),
+                         .head_dim = 8,
+                         .cache = {.batch_indices = true, .left_padding = {2}}};
+  expect_refused(
+      dealt(description, 2, 1),
+      {
+          {"batch_indices must have shape (2)",
+           [](Problem& p) { p.cache.batch_indices->shape[0] = 1; }},
+          {"batch_indices[1] (4) must be one of the cache's 4",
+           [](Problem& p) { integers(*p.cache.batch_indices)[1] = 4; }},
+          {"left_padding[1] (4) must be from 0 to the sequence's 3",
+           [](Problem& p) { integers(*p.cache.left_padding)[1] = 4; }},
+          {"batch_indices cannot go with cu_seqlens_k",
+           [](Problem& p) { p.cu_seqlens_k = p.seqused_k; }},
+          {"left_padding cannot go with cu_seqlens_k",
+           [](Problem& p) { p.cu_seqlens_k = std::exchange(p.cache.batch_indices, {}); }},
+          {"world_size (0)", [](Problem& p) { p.interleave.world_size = 0; }},
+          {"rank (2) must be from 0 to world_size - 1 (1)",
+           [](Problem& p) { p.interleave.rank = 2; }},
+          {"total_seqused_k is needed", [](Problem& p) { p.interleave.total_seqused_k.reset(); }},
+          {"total_seqused_k[0] (7) must be from 8",
+           [](Problem& p) { integers(*p.interleave.total_seqused_k)[0] = 7; }},
+          {"total_seqused_k[0] (536870913)",
+           [](Problem& p) { integers(*p.interleave.total_seqused_k)[0] = kMaxTokens + 1; }},
+      });
+}
+
+TEST(Validation, RefusesWrongScales) {
+  expect_refused(
+      paged_case(DType::kInt4Pair),
+      {
+          {"v_scale is needed, since v is uint8",
+           [](Problem& p) { p.quantization.v_scale.reset(); }},
+          {"k_scale must be float32",
+           [](Problem& p) { p.quantization.k_scale->dtype = DType::kFloat16; }},
+          {"k_scale must have shape (6, 4, 2)",
+           [](Problem& p) { p.quantization.k_scale->shape[2] = 1; }},
+          {"k_descale is only for float8 tensors, but k is uint8",
+           [](Problem& p) { p.quantization.k_descale = p.quantization.k_scale; }},
+          {"k's head size (16) must equal q's (8): each byte holds two",
+           [](Problem& p) { p.k.shape[3] = 8; }},
+          {"v is int8 but k is uint8", [](Problem& p) { p.v.dtype = DType::kInt8; }},
+          {"float8 queries need a float8 cache", [](Problem& p) { p.q.dtype = DType::kFloat8; }},
+          {"k_scale is only for int8 and int4 caches, but k is float8",
+           [](Problem& p) {
+             p.k.dtype = p.v.dtype = DType::kFloat8;
+             p.k.shape[3] = p.v.shape[3] = 8;
+           }},
+      });
+  Case float8 = paged_case(DType::kFloat8);
+  float8.cache.descales = Descales::kPerHead;
+  float8.latent = true;
+  expect_refused(
+      float8,
+      {
+          {"q_descale is only for float8 tensors, but q is bfloat16",
+           [](Problem& p) { p.quantization.q_descale = p.quantization.k_descale; }},
+          {"v_descale must have shape (2, 2)",
+           [](Problem& p) { p.quantization.v_descale->shape[1] = 4; }},
+          {"v_descale must be float32",
+           [](Problem& p) { p.quantization.v_descale->dtype = DType::kBFloat16; }},
+          {"out must be float32, float16 or bfloat16",
+           [](Problem& p) { p.q.dtype = p.out.dtype = DType::kFloat8; }},
+          {"qv is float16 but out is bfloat16", [](Problem& p) { p.qv->dtype = DType::kFloat16; }},
+          {"qv must have shape (2, 1, 4, 8)", [](Problem& p) { p.qv->shape[3] = 4; }},
+          {"out must not share memory with qv", [](Problem& p) { p.qv = p.out; }},
+      });
+}
+
+TEST(Validation, RefusesAWrongPlanProblem) {
+  const std::pair<const char*, void (*)(PlanProblem&)> mistakes[] = {
+      {"which is (plan_words(batch))", [](PlanProblem& p) { ++p.plan.shape[0]; }},
+      {"the page size (0)", [](PlanProblem& p) { p.page_size = 0; }},
+      {"seqlen_q (-1)", [](PlanProblem& p) { p.seqlen_q = -1; }},
+      {"seqused_k must have shape (2)", [](PlanProblem& p) { p.seqused_k.shape[0] = 3; }},
+      {"seqused_k[0] (9) must be from 0 to the sequence's 6",
+       [](PlanProblem& p) { p.page_size = 2; }},
+      {"but cu_seqlens_q has a batch of 1", [](PlanProblem& p) { p.cu_seqlens_q = p.seqused_k; }},
+      {"plan is on cuda:0 but page_table is on cpu",
+       [](PlanProblem& p) { p.plan.device.kind = DeviceKind::kCuda; }},
+      {"plan must not share memory with seqused_k",
+       [](PlanProblem& p) { p.seqused_k.data = p.plan.data; }},
+  };
+  const Case description = paged_case();
+  const Fixture fixture(description);
+  for (const auto& [message, make] : mistakes) {
+    PlanProblem problem = *fixture.planning;
+    make(problem);
+    EXPECT_THAT([&] { make_plan(problem); },
+                testing::ThrowsMessage<Error>(testing::HasSubstr(message)));
+  }
+  EXPECT_EQ(*integers(*fixture.problem.plan), -1);
+}
+
+TEST(Validation, KeepsAPlanOnlyWhereItHolds) {
+  const Case description = paged_case();
+  const auto keeps_plan = [&](void (*change)(Problem&, const Tensor& zeros)) {
+    Fixture fixture(description);
+    int numbers[2] = {};
+    change(fixture.problem,
+           {.data = numbers, .dtype = DType::kInt32, .rank = 1, .shape = {2}, .strides = {1}});
+    return validate(fixture.problem).plan != nullptr;
+  };
+  EXPECT_TRUE(keeps_plan([](Problem& p, const Tensor&) { p.mask.causal = true; }));
+  EXPECT_TRUE(keeps_plan([](Problem& p, const Tensor&) { p.mask.window_right = 3; }));
+  EXPECT_FALSE(keeps_plan([](Problem& p, const Tensor&) { p.mask.window_left = 3; }));
+  EXPECT_FALSE(keeps_plan([](Problem& p, const Tensor&) { p.mask.chunk = 3; }));
+  EXPECT_FALSE(
+      keeps_plan([](Problem& p, const Tensor&) { p.mask.alignment = Alignment::kTopLeft; }));
+  EXPECT_FALSE(keeps_plan([](Problem& p, const Tensor&) { p.batch_invariant = true; }));
+  EXPECT_FALSE(keeps_plan([](Problem& p, const Tensor& zeros) { p.cache.batch_indices = zeros; }));
+  EXPECT_FALSE(keeps_plan([](Problem& p, const Tensor& zeros) { p.cache.left_padding = zeros; }));
+  EXPECT_FALSE(
+      keeps_plan([](Problem& p, const Tensor&) { p.interleave.total_seqused_k = p.seqused_k; }));
 }
 // NOLINTEND(bugprone-unchecked-optional-access)
 

@@ -1,0 +1,204 @@
+// Seeded property tests of `PrefixSearch`, against brute force.
+#include "core/portable/prefix_search.hpp"
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <barrier>
+#include <numeric>
+#include <thread>
+#include <vector>
+
+#include "conformance/random.hpp"
+#include "core/call.hpp"
+#include "onepass/plan.hpp"
+
+namespace onepass::conformance {
+namespace {
+
+Tensor vector_of(std::vector<int>& words) {
+  return {.data = words.data(),
+          .dtype = DType::kInt32,
+          .rank = 1,
+          .shape = {std::ssize(words)},
+          .strides = {1}};
+}
+
+/// One step of a server. All sequences start with pages of their own.
+struct Step {
+  static constexpr int kLongest = 5000;
+
+  Step(int batch, int page_size)
+      : batch(batch),
+        page_size(page_size),
+        width(ceil_div(kLongest, page_size)),
+        table(Offset{batch} * width),
+        lengths(batch, kLongest),
+        starts(batch + 1),
+        words(plan_words(batch), -7) {
+    std::iota(table.begin(), table.end(), 0);
+    std::iota(starts.begin(), starts.end(), 0);
+  }
+
+  int& page(int sequence, int column) { return table[sequence * width + column]; }
+
+  void share(int sequence, int source, Range pages) {
+    for (int i = pages.begin; i < pages.end; ++i) page(sequence, i) = page(source, i);
+  }
+
+  [[nodiscard]] int queries(int sequence) const { return starts[sequence + 1] - starts[sequence]; }
+  [[nodiscard]] PrefixPlan<const int> plan() const { return {words.data(), batch}; }
+
+  PlanProblem problem() {
+    return {.plan = vector_of(words),
+            .page_table = {.data = table.data(),
+                           .dtype = DType::kInt32,
+                           .rank = 2,
+                           .shape = {batch, width},
+                           .strides = {width, 1}},
+            .page_size = page_size,
+            .seqused_k = vector_of(lengths),
+            .cu_seqlens_q = vector_of(starts)};
+  }
+
+  int batch;
+  int page_size;
+  int width;
+  std::vector<int> table;
+  std::vector<int> lengths;
+  std::vector<int> starts;
+  std::vector<int> words;
+};
+
+/// A forest of prompts. Some sequences also share later pages after differing in an early one.
+Step random_step(int seed) {
+  Random random(seed);
+  const int batch = random.between(1, 14);
+  Step step(batch, random.pick({1, 3, 16, 100, 256, 700}));
+  for (int i = 0; i < batch; ++i) {
+    const int end = random.between(0, step.width);
+    const int begin = random.one_in(5) ? random.between(0, end) : 0;
+    step.share(i, random.between(0, i), {.begin = begin, .end = end});
+    step.lengths[i] = random.between(0, Step::kLongest);
+    step.starts[i + 1] = step.starts[i] + random.pick({0, 1, 1, 1, 1, 4, 8, 9});
+  }
+  return step;
+}
+
+void expect_sound_group(Step& step, int index, std::vector<int>& listings) {
+  const PrefixGroup group = step.plan().group(index);
+  EXPECT_GE(group.members.size(), 2);
+  EXPECT_GE(group.keys, 512);
+  EXPECT_LE(group.keys, step.lengths[group.source]);
+  int tokens = 0;
+  for (int place = group.members.begin; place < group.members.end; ++place) {
+    const int member = step.plan().member(place);
+    ++listings[member];
+    EXPECT_EQ(step.plan().group_of(member), index);
+    EXPECT_EQ(step.plan().at(PrefixPlan<const int>::kPlace, member), place);
+    EXPECT_GE(step.queries(member), 1);
+    EXPECT_LE(group.keys, step.lengths[member] - step.queries(member));
+    tokens = std::max(tokens, step.queries(member));
+    for (int column = 0; column * step.page_size < group.keys; ++column) {
+      ASSERT_EQ(step.page(member, column), step.page(group.source, column));
+    }
+  }
+  EXPECT_EQ(group.tokens, tokens);
+}
+
+TEST(PrefixSearch, GroupsShareTheirKeysAndListEachMemberOnce) {
+  int groups_seen = 0;
+  for (int seed = 0; seed < 400; ++seed) {
+    SCOPED_TRACE(seed);
+    Step step = random_step(seed);
+    make_plan(step.problem());
+    std::vector<int> listings(step.batch);
+    int groups = 0;
+    for (int index = 0; index < step.batch; ++index) {
+      if (step.plan().group(index).members.empty()) continue;
+      expect_sound_group(step, index, listings);
+      ++groups;
+    }
+    for (int i = 0; i < step.batch; ++i)
+      EXPECT_EQ(listings[i], step.plan().group_of(i) >= 0 ? 1 : 0);
+    EXPECT_EQ(step.plan().has_groups(), groups > 0);
+    groups_seen += groups;
+  }
+  EXPECT_GT(groups_seen, 100);
+}
+
+TEST(PrefixSearch, FindsAllOfEachOfSeveralPrefixes) {
+  for (int seed = 0; seed < 100; ++seed) {
+    Random random(seed);
+    const int prompts = random.between(1, 5);
+    Step step(prompts * random.between(2, 6), random.pick({1, 3, 16, 256}));
+    std::vector<int> pages(prompts);
+    for (int& count : pages) count = step.width * random.between(15, 90) / 100;
+    for (int i = 0; i < step.batch; ++i) step.share(i, i % prompts, {.end = pages[i % prompts]});
+    make_plan(step.problem());
+    for (int i = 0; i < step.batch; ++i) {
+      ASSERT_EQ(step.plan().group_of(i), i % prompts) << "seed " << seed;
+      ASSERT_EQ(step.plan().group(i % prompts).keys, pages[i % prompts] * step.page_size)
+          << "seed " << seed;
+    }
+  }
+}
+
+TEST(PrefixSearch, LeavesNoGroupInAnEmptyBatch) {
+  Step step(0, 16);
+  make_plan(step.problem());
+  EXPECT_FALSE(step.plan().has_groups());
+}
+
+/// One of a team of real threads, which stand in for those of a GPU.
+struct TeamMate {
+  static constexpr int kSize = 3;
+
+  [[nodiscard]] int rank() const { return place; }
+  static int size() { return kSize; }
+  [[nodiscard]] int least(int value) const { return std::ranges::min(gather(value)); }
+  [[nodiscard]] int sum(int value) const {
+    const std::vector<int> values = gather(value);
+    return std::accumulate(values.begin(), values.end(), 0);
+  }
+
+  [[nodiscard]] std::vector<int> gather(int value) const {
+    board[place] = value;
+    meeting.arrive_and_wait();
+    std::vector<int> values = board;
+    meeting.arrive_and_wait();
+    return values;
+  }
+
+  int place;
+  std::vector<int>& board;
+  std::barrier<>& meeting;
+};
+
+TEST(PrefixSearch, GivesATeamTheSamePlanAsOneThread) {
+  for (int seed = 0; seed < 40; ++seed) {
+    Step alone = random_step(seed);
+    make_plan(alone.problem());
+
+    Step together = random_step(seed);
+    const PlanCall call = validate_plan(together.problem());
+    const PrefixSearch search(call.batch, call.plan);
+    std::vector<int> board(TeamMate::kSize);
+    std::barrier<> meeting(TeamMate::kSize);
+    std::vector<std::jthread> threads(TeamMate::kSize);
+    for (int place = 0; place < TeamMate::kSize; ++place) {
+      threads[place] = std::jthread([&, place] {
+        const TeamMate team{place, board, meeting};
+        // Backwards, since a GPU takes the sequences in any order.
+        for (int i = together.batch - 1; i >= 0; --i) search.choose(i, team);
+        meeting.arrive_and_wait();
+        for (int i = together.batch - 1; i >= 0; --i) search.join(i, team);
+      });
+    }
+    threads.clear();
+    EXPECT_EQ(together.words, alone.words) << "seed " << seed;
+  }
+}
+
+}  // namespace
+}  // namespace onepass::conformance
