@@ -26,6 +26,11 @@ constexpr unsigned kMaxThreads = 16;
 
 void validate(const LayerKind& layer) {
   require_supported(layer.dtype);
+  const DType cache = layer.cache_dtype.value_or(layer.dtype);
+  require(cache == layer.dtype || is_narrow(cache), "cache_dtype (", name_of(cache),
+          ") must be dtype or a narrow type");
+  require(!layer.float8_queries || cache == DType::kFloat8,
+          "float8_queries need a float8 cache_dtype");
   for (const auto& [name, size] :
        {std::pair{"head_dim", layer.head_dim}, std::pair{"value_dim", layer.value_dim}}) {
     require(size >= 1 && size <= kMaxHeadDim, name, " (", size, ") must be from 1 to ",

@@ -49,8 +49,11 @@ def _append_shapes(k: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     return k.new_empty(cache_seqlens.shape, dtype=torch.int32), turned
 
 
-def traced_append(update: Update, arrays: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:
-    return _append(*update, list(arrays), *settings)
+def traced_append(
+    update: Update, arrays: tuple[Any, ...], settings: tuple[Any, ...]
+) -> tuple[Tensor, Tensor]:
+    seqused_k, turned = _append(*update, list(arrays), *settings)
+    return seqused_k, turned
 
 
 @torch.library.custom_op("onepass::merge", mutates_args=())

@@ -12,13 +12,13 @@ class IntegerScale {
   /// Orders numbers by magnitude, with NaN above all, and keeps the sign in the lowest bit.
   static constexpr unsigned key_of(float value) {
     const auto bits = __builtin_bit_cast(unsigned, value);
-    return bits << 1 | bits >> 31;
+    return 2 * bits + (bits >> 31);
   }
 
   constexpr IntegerScale() = default;
   constexpr IntegerScale(DType dtype, unsigned greatest_key)
       : lowest_(dtype == DType::kInt8 ? -128.0F : -8.0F) {
-    const float largest = float_from_bits(greatest_key >> 1 | greatest_key << 31);
+    const float largest = float_from_bits(greatest_key / 2 + (greatest_key << 31));
     const float scale = largest * (dtype == DType::kInt8 ? -0x1p-7F : -0x1p-3F);
     // The inverse of a subnormal scale may overflow. Such a row is stored as zeros.
     if (key_of(scale) < key_of(0x1p-126F)) return;

@@ -91,8 +91,12 @@ TEST_F(Warm, RefusesWhatHasNoKernels) {
               throws(ErrorCode::kInvalidArgument, "sm_90 or sm_90a"));
   EXPECT_THAT([] { warm("sm_90a", std::array{LayerKind{.dtype = DType::kFloat32}}); },
               throws(ErrorCode::kUnsupported, "float32"));
-  EXPECT_THAT([] { warm("sm_90a", std::array{LayerKind{.value_dim = 257}}); },
-              throws(ErrorCode::kInvalidArgument, "value_dim (257)"));
+  EXPECT_THAT([] { warm("sm_90a", std::array{LayerKind{.cache_dtype = DType::kInt32}}); },
+              throws(ErrorCode::kInvalidArgument, "cache_dtype (int32)"));
+  EXPECT_THAT([] { warm("sm_90a", std::array{LayerKind{.float8_queries = true}}); },
+              throws(ErrorCode::kInvalidArgument, "need a float8 cache_dtype"));
+  EXPECT_THAT([] { warm("sm_90a", std::array{LayerKind{.value_dim = 513}}); },
+              throws(ErrorCode::kInvalidArgument, "value_dim (513)"));
   EXPECT_FALSE(std::filesystem::exists(folder));
 }
 
