@@ -45,8 +45,8 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(2, (-1, HEAD_DIM)).split([HEADS, KV_HEADS, KV_HEADS], dim=2)
         x = x + self.mix(self.attention(q, k, v).flatten(2))
-        update: Tensor = self.mlp(x)
-        return x + update
+        result: Tensor = x + self.mlp(x)
+        return result
 
 
 class Transformer(nn.Module):

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 #include <vector>
 
 #include "conformance/faults.hpp"
@@ -78,7 +79,7 @@ class Findings {
     states_[index_of(row.place)] = wrong_dims.empty() ? State::kRight : State::kWrong;
     faults_.check(row, worst, bound);
     if (!wrong_dims.empty() && index_of(faults_.worst_row().place) == index_of(row.place)) {
-      worst_dims_ = wrong_dims;
+      worst_dims_ = std::move(wrong_dims);
     }
   }
 

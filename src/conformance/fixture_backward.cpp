@@ -43,12 +43,13 @@ void Fixture::add_gradients(const Backward& description) {
   const auto like_k = [&](const char* name, int dims) {
     return rows(name, case_.dtype, case_.keys, case_.kv_heads, dims, layout);
   };
-  backward = {.dout = like_q("dout", case_.value_dim, description.dout_layout),
-              .dq = like_q("dq", case_.head_dim, layout),
-              .dk = like_k("dk", case_.head_dim),
-              .dv = like_k("dv", case_.value_dim)};
-  if (description.dlse) backward->dlse = row_numbers("dlse");
-  if (!case_.sinks.empty()) backward->dsinks = vector("dsinks", DType::kFloat32, case_.heads);
+  BackwardProblem gradients{.dout = like_q("dout", case_.value_dim, description.dout_layout),
+                            .dq = like_q("dq", case_.head_dim, layout),
+                            .dk = like_k("dk", case_.head_dim),
+                            .dv = like_k("dv", case_.value_dim)};
+  if (description.dlse) gradients.dlse = row_numbers("dlse");
+  if (!case_.sinks.empty()) gradients.dsinks = vector("dsinks", DType::kFloat32, case_.heads);
+  backward = gradients;
 }
 
 /// The reference supplies out and lse, so that no case depends on a back end's forward pass.

@@ -242,4 +242,4 @@ def test_the_examples_loss_follows_that_of_plain_attention(device):
     )
     assert ours[-1] < 0.1 * ours[0]
     # On a GPU the two round to bfloat16 at different points, and training amplifies that.
-    assert ours == pytest.approx(plain, abs=0.1 if device == "cuda" else 1e-3)
+    assert ours == pytest.approx(plain, abs=0.02 if device == "cuda" else 1e-3)

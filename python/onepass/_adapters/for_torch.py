@@ -81,9 +81,9 @@ def attention(
             q, k, v, qv, alibi_slopes, sinks, metadata, settings, out, return_lse or trains
         )
     elif trains:
-        from onepass._adapters.torch_autograd import Attention
+        from onepass._adapters.torch_autograd import attend
 
-        result = Attention.apply(q, k, v, sinks, alibi_slopes, metadata, settings)
+        result = attend(q, k, v, sinks, alibi_slopes, metadata, settings)
     else:
         result = _native.attention(
             FRAMEWORK, q, k, v, qv, alibi_slopes, sinks, metadata, settings, out, return_lse

@@ -1,6 +1,6 @@
 """The gradient formula, which the eager call and `torch.ops.onepass.attention` share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ def gradients(context: Any, dout: Tensor | None, dlse: Tensor | None) -> Sequenc
     return (*results, None) if sinks is None else (*results,)
 
 
-class Attention(torch.autograd.Function):
+class _Attention(torch.autograd.Function):
     """It costs less than the operator, whose first call also imports PyTorch's compiler."""
 
     @staticmethod
@@ -50,3 +50,6 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         return *gradients(context, *cotangents), None, None, None
+
+
+attend: Callable[..., tuple[Tensor, Tensor]] = _Attention.apply
