@@ -69,7 +69,9 @@ def attention(
             q.requires_grad
             or (isinstance(k, Tensor) and (k.requires_grad or k.element_size() == 1))
             or (isinstance(v, Tensor) and v.requires_grad)
-            or not (qv is None and alibi_slopes is None and sinks is None and out is None)
+            or (sinks is not None and getattr(sinks, "requires_grad", False))
+            or (out is not None and getattr(out, "requires_grad", False))
+            or not (qv is None and alibi_slopes is None)
         )
         and needs_gradients(q, k, v, qv, alibi_slopes, sinks, metadata, settings, out)
     )
