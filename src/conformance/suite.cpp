@@ -47,6 +47,7 @@ class Trial {
     if (case_.bad_lengths && device_.kind == DeviceKind::kCpu) return faults_in_refusal();
     const std::vector<Call> whole = calls_for({fixture_.problem});
     std::vector<std::vector<Call>> retellings;
+    retellings.reserve(fixture_.retellings.size());
     for (const auto& each : fixture_.retellings) retellings.push_back(calls_for(each.pieces));
     add_workspace();
     std::string faults = fixture_.planning ? faults_in_planning(*fixture_.planning) : "";

@@ -14,7 +14,7 @@
 namespace onepass {
 namespace {
 
-using axis::kDims, axis::kEntries, axis::kHeads, axis::kTokens;
+using axis::kDims, axis::kHeads;
 
 /// In values, of which an element may hold two.
 int head_size(const Argument& tensor) {

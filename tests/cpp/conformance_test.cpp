@@ -63,7 +63,7 @@ TEST_P(EveryDevice, PassesTheConformanceSuite) {
   for (const Case& description : all_cases()) {
     const bool is_served =
         testing::Value(dtypes, testing::Contains(description.dtype)) &&
-        !(target.device.kind == DeviceKind::kCuda && is_beyond_cuda(description));
+        (target.device.kind != DeviceKind::kCuda || !is_beyond_cuda(description));
     const CheckResult result = run(description.name, *target.backend, target.device);
     EXPECT_EQ(result.verdict, is_served ? Verdict::kPassed : Verdict::kSkipped)
         << description.name << ": " << result.detail;
