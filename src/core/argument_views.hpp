@@ -19,7 +19,9 @@ struct Names {
 };
 
 inline IndexView index_view(const Argument& indices) {
-  return {.data = indices.data(), .stride = indices.stride(-1), .dtype = indices.dtype()};
+  return {.data = static_cast<const char*>(indices.data()),
+          .byte_stride = indices.stride(-1) * bytes_of(indices.dtype()),
+          .dtype = indices.dtype()};
 }
 
 inline int at_most(std::int64_t limit, std::int64_t size, const char* tensor, const char* what) {
@@ -72,7 +74,7 @@ inline Pages pages_of(const Argument& table, std::int64_t page_size, int count) 
   require(1 <= page_size && page_size <= kMaxTokens, "the page size (", page_size,
           ") must be from 1 to ", kMaxTokens);
   return {.table = index_view(table),
-          .row_stride = table.stride(-2),
+          .row_bytes = table.stride(-2) * bytes_of(table.dtype()),
           .size = static_cast<int>(page_size),
           .count = count};
 }

@@ -38,7 +38,8 @@ void fit_narrow_output(DecodeConfig& config) {
   config.value_dim = round_up(config.value_dim, step);
   if (config.value_parts() > 1) config.value_dim = 256;
   const auto block_bytes = [&] {
-    return tile_bytes(config.key_rows, config.key_units() + config.value_units());
+    return tile_bytes(config.key_rows, config.key_units()) +
+           tile_bytes(config.key_rows, config.value_units());
   };
   config.key_rows = 256;
   while (block_bytes() > 64 * 1024) config.key_rows /= 2;

@@ -29,16 +29,19 @@ ScoreParams score_params(const ScoreOptions& options, const LayerKind& layer) {
           .sinks = options.sinks};
 }
 
-CacheRows cache_rows(const HeadsTensor& tensor) {
+CacheSource paged_source(const HeadsTensor& tensor, bool aligned) {
   const HeadsView& view = tensor.view;
   const int size = tensor.element_bytes;
-  return {.bytes = {.data = view.data,
-                    .batch_stride = view.batch_stride * size,
-                    .token_stride = view.token_stride * size,
-                    .head_stride = view.head_stride * size,
-                    .dim_stride = view.dim_stride * size},
-          .row_bytes = tensor.dim * size,
-          .element_shift = size - 1};
+  const bool has_map = aligned && tensor.elements() > 0 && tensor.tokens >= kPageGroupRows;
+  return {.map = has_map ? encode_page_map(tensor) : TensorMap{},
+          .rows = {.bytes = {.data = view.data,
+                             .batch_stride = view.batch_stride * size,
+                             .token_stride = view.token_stride * size,
+                             .head_stride = view.head_stride * size,
+                             .dim_stride = view.dim_stride * size},
+                   .row_bytes = tensor.dim * size,
+                   .element_shift = size - 1},
+          .has_map = has_map};
 }
 
 /// One call: its kernels, and its workspace, which holds staged tensors and then partial results.
@@ -80,11 +83,11 @@ class Forward {
   }
 
   void launch_decode(const DecodeTiling& tiling, CUstream stream) const {
-    DecodeParams params{.planner = tiling.planner,
+    DecodeParams params{.k = paged_source(tensors_.k.aligned, route_.cache_aligned),
+                        .v = paged_source(tensors_.v.aligned, route_.cache_aligned),
+                        .planner = tiling.planner,
                         .q = tensors_.q.aligned.view,
                         .qv = tensors_.qv.aligned.view,
-                        .k = cache_rows(tensors_.k.aligned),
-                        .v = cache_rows(tensors_.v.aligned),
                         .out = tensors_.out.aligned.view,
                         .lse = call_.lse,
                         .head_dim = tensors_.q.aligned.dim,
@@ -98,20 +101,21 @@ class Forward {
   }
 
   void launch_prefill(CUstream stream) const {
-    const auto [config, planner] =
+    const Tiling tiling =
         choose_tiling(call_, route_.layer, route_.decode_tokens, gpu_.multiprocessors());
+    const ForwardConfig& config = tiling.config;
+    const Planner& planner = tiling.planner;
     const int items = planner.most_items();
     const int blocks = lesser(items, gpu_.multiprocessors());
     const BoxShape query_box{.tokens = planner.tile.slab_tokens, .heads = planner.tile.heads};
-    const auto key_map = [&](const HeadsTensor& tensor) {
-      return config.gather ? TensorMap{} : encode_tensor_map(tensor, {.tokens = config.key_rows});
+    const auto source = [&](const HeadsTensor& tensor) -> CacheSource {
+      if (config.gather) return paged_source(tensor, /*aligned=*/true);
+      return {.map = encode_tensor_map(tensor, {.tokens = config.key_rows}), .has_map = true};
     };
     const ForwardParams params{
         .q = encode_tensor_map(tensors_.q.aligned, query_box),
-        .k = key_map(tensors_.k.aligned),
-        .v = key_map(tensors_.v.aligned),
-        .k_rows = cache_rows(tensors_.k.aligned),
-        .v_rows = cache_rows(tensors_.v.aligned),
+        .k = source(tensors_.k.aligned),
+        .v = source(tensors_.v.aligned),
         .out = tensors_.out.aligned.view,
         .lse = call_.lse,
         .planner = planner,

@@ -41,13 +41,18 @@ HeadsTensor query_tensor(const Call& call, const HeadsView& view, int dim, DType
 }
 
 HeadsTensor key_tensor(const Call& call, const HeadsView& view, int dim) {
-  const Sequences& rows = call.batch.keys;
-  return {view,
-          rows.starts ? 1 : rows.entries,
-          rows.tokens,
-          call.batch.kv_heads(),
-          dim / values_in(call.cache_dtype),
-          bytes_of(call.cache_dtype)};
+  const Batch& batch = call.batch;
+  HeadsTensor tensor{view,
+                     batch.keys.starts ? 1 : batch.keys.entries,
+                     batch.keys.tokens,
+                     batch.kv_heads(),
+                     dim / values_in(call.cache_dtype),
+                     bytes_of(call.cache_dtype)};
+  if (batch.pages) {
+    tensor.entries = batch.pages.count;
+    tensor.tokens = batch.pages.size;
+  }
+  return tensor;
 }
 
 void copy(Gpu& gpu, CUstream stream, const CopyParams& params) {

@@ -8,6 +8,37 @@
 #include "cuda/kernels/forward_config.cuh"
 
 namespace onepass::cuda {
+namespace {
+
+struct Axis {
+  int extent;
+  Offset stride;  ///< In bytes. The first axis is dense.
+  int box;
+};
+
+template <std::size_t kRank>
+TensorMap encode(std::uintptr_t base, const std::array<Axis, kRank>& axes) {
+  std::array<cuuint64_t, kRank> extents{};
+  std::array<cuuint64_t, kRank> strides{};
+  std::array<cuuint32_t, kRank> box{};
+  std::array<cuuint32_t, kRank> steps{};
+  for (std::size_t axis = 0; axis < kRank; ++axis) {
+    extents[axis] = greater(axes[axis].extent, 1);
+    strides[axis] = axes[axis].stride;
+    box[axis] = axes[axis].box;
+    steps[axis] = 1;
+  }
+  CUtensorMap map;
+  check(driver().cuTensorMapEncodeTiled(
+            &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, std::bit_cast<void*>(base), extents.data(),
+            &strides[1], box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+            CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describing a tensor to the copy engine");
+  return std::bit_cast<TensorMap>(map);
+}
+
+}  // namespace
 
 // The copy engine writes zeros for what lies outside an axis, and does not read it. A sequence may
 // end anywhere in its tensor, and the rows after it may hold NaN, so the token axis is given twice:
@@ -15,29 +46,24 @@ namespace onepass::cuda {
 // tensor. The coordinates (row, end) = (box - count, first + count) then address token `first`, and
 // `row` runs out after `count` tokens.
 TensorMap encode_tensor_map(const HeadsTensor& tensor, BoxShape box) {
-  const auto extent = [](int size) { return static_cast<cuuint64_t>(greater(size, 1)); };
-  const auto bytes = [](Offset stride) { return static_cast<cuuint64_t>(stride * kElementBytes); };
   const HeadsView& view = tensor.view;
+  const Offset token_bytes = view.token_stride * kElementBytes;
+  return encode(std::bit_cast<std::uintptr_t>(view.data) - box.tokens * token_bytes,
+                std::to_array<Axis>({{tensor.dim, kElementBytes, kPanelColumns},
+                                     {tensor.heads, view.head_stride * kElementBytes, box.heads},
+                                     {box.tokens, token_bytes, box.tokens},  // row
+                                     {tensor.tokens + 1, token_bytes, 1},    // end
+                                     {tensor.entries, view.batch_stride * kElementBytes, 1}}));
+}
 
-  // The axes are (dim, head, row, end, batch).
-  const std::array extents{extent(tensor.dim), extent(tensor.heads), extent(box.tokens),
-                           extent(tensor.tokens + 1), extent(tensor.entries)};
-  const std::array strides{bytes(view.head_stride), bytes(view.token_stride),
-                           bytes(view.token_stride), bytes(view.batch_stride)};
-  const std::array<cuuint32_t, 5> box_extents{kPanelColumns, static_cast<cuuint32_t>(box.heads),
-                                              static_cast<cuuint32_t>(box.tokens), 1, 1};
-  const std::array<cuuint32_t, 5> steps{1, 1, 1, 1, 1};
-  void* base = std::bit_cast<void*>(std::bit_cast<std::uintptr_t>(view.data) -
-                                    bytes(box.tokens * view.token_stride));
-
-  CUtensorMap map;
-  check(driver().cuTensorMapEncodeTiled(
-            &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, extents.size(), base, extents.data(),
-            strides.data(), box_extents.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-            CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describing a tensor to the copy engine");
-  return std::bit_cast<TensorMap>(map);
+TensorMap encode_page_map(const HeadsTensor& tensor) {
+  const HeadsView& view = tensor.view;
+  const int size = tensor.element_bytes;
+  return encode(std::bit_cast<std::uintptr_t>(view.data),
+                std::to_array<Axis>({{tensor.dim * size / 2, 2, kPanelColumns},
+                                     {tensor.tokens, view.token_stride * size, kPageGroupRows},
+                                     {tensor.heads, view.head_stride * size, 1},
+                                     {tensor.entries, view.batch_stride * size, 1}}));
 }
 
 }  // namespace onepass::cuda

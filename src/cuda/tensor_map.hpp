@@ -15,4 +15,8 @@ struct BoxShape {
 /// The tensor must have a layout that `Staging` gives.
 [[nodiscard]] TensorMap encode_tensor_map(const HeadsTensor& tensor, BoxShape box);
 
+/// For boxes of `kPageGroupRows` rows, in units of 16 bits. The axes are (unit, token, head,
+/// entry).
+[[nodiscard]] TensorMap encode_page_map(const HeadsTensor& tensor);
+
 }  // namespace onepass::cuda

@@ -245,7 +245,9 @@ TEST(Planner, StaysInsideTheTensorsWhateverTheLengths) {
                      ? sample.random.pick<Offset>({Limits::min(), Limits::max(), 1LL << 32, -1})
                      : sample.random.between(-10, 130);
       }
-      *view = {.data = garbage.back().data(), .stride = 1, .dtype = DType::kInt64};
+      *view = {.data = reinterpret_cast<const char*>(garbage.back().data()),
+               .byte_stride = 8,
+               .dtype = DType::kInt64};
     }
     const auto is_inside = [](const Tensor& tensor, const Span& span, Range rows) {
       return rows.empty() ||

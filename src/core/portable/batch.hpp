@@ -65,18 +65,15 @@ struct Slot {
 
 /// An optional page table. Spans then address the rows that it maps.
 struct Pages {
-  IndexView table;  ///< Along the pages of one sequence.
-  Offset row_stride = 0;
+  IndexView table;       ///< Along the pages of one sequence.
+  Offset row_bytes = 0;  ///< From one sequence to the next.
   Divisor size = 1;
   int count = 0;  ///< Pages in the cache. If there are none, every span is empty.
 
   constexpr explicit operator bool() const { return static_cast<bool>(table); }
 
   [[nodiscard]] constexpr IndexView row(int batch) const {
-    return {
-        .data = static_cast<const char*>(table.data) + batch * row_stride * bytes_of(table.dtype),
-        .stride = table.stride,
-        .dtype = table.dtype};
+    return {table.data + batch * row_bytes, table.byte_stride, table.dtype};
   }
 
   /// `token` counts from the start of the batch entry, so it includes `Span::first_row`.

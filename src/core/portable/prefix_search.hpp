@@ -120,7 +120,7 @@ class PrefixSearch {
   }
 
   [[nodiscard]] constexpr bool same_page(int a, int b, int page) const {
-    return batch_.pages.row(a)[page] == batch_.pages.row(b)[page];
+    return batch_.pages.row(a).low_word(page) == batch_.pages.row(b).low_word(page);
   }
 
   template <typename Team>

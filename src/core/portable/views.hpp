@@ -23,23 +23,23 @@ struct HeadsView {
 
 /// An optional vector of int32 or int64.
 struct IndexView {
-  const void* data = nullptr;
-  Offset stride = 0;
+  const char* data = nullptr;
+  Offset byte_stride = 0;
   DType dtype = DType::kInt32;
 
   constexpr explicit operator bool() const { return data != nullptr; }
 
   constexpr Offset operator[](int index) const {
-    if (dtype == DType::kInt64) return static_cast<const Offset*>(data)[index * stride];
-    return static_cast<const int*>(data)[index * stride];
+    if (dtype != DType::kInt64) return low_word(index);
+    return *static_cast<const Offset*>(static_cast<const void*>(data + index * byte_stride));
   }
 
   /// The entry's low 32 bits, or `fallback` if there is no vector. Valid entries fit them, and the
   /// callers clamp all others. It has no branch on the type, so several loads can be under way.
   [[nodiscard]] constexpr int low_word(int index, int fallback = 0) const {
     using Word = int __attribute__((may_alias));
-    const Offset words = dtype == DType::kInt64 ? 2 * stride : stride;
-    return data != nullptr ? static_cast<const Word*>(data)[index * words] : fallback;
+    if (data == nullptr) return fallback;
+    return *static_cast<const Word*>(static_cast<const void*>(data + index * byte_stride));
   }
 
   /// The entry, forced to lie from 0 to `high`. Values on a GPU cannot be validated.

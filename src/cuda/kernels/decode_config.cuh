@@ -25,7 +25,7 @@ struct DecodeConfig {
   int stages = 3;      ///< Blocks in shared memory.
   int step_keys = 32;  ///< Keys that a warp takes at once.
 
-  [[nodiscard]] constexpr int threads() const { return (wide ? 4 : 2) * kWarpgroupThreads; }
+  [[nodiscard]] constexpr int threads() const { return (wide ? 4 : 3) * kWarpgroupThreads; }
   [[nodiscard]] constexpr int tile_rows() const { return 2 * kSlabRows / value_parts(); }
 
   /// If the queries and the output together are too much for one warp's registers, two take half of

@@ -27,11 +27,11 @@ struct PartialStore {
 constexpr int record_floats(int value_dim) { return value_dim + 4; }
 
 struct DecodeParams {
+  CacheSource k;
+  CacheSource v;
   SplitPlanner planner;
   HeadsView q;
   HeadsView qv;
-  CacheRows k;
-  CacheRows v;
   HeadsView out;
   HeadsView lse;
   int head_dim = 0;  ///< Of q and out as they are staged: multiples of 8.

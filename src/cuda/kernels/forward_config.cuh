@@ -15,6 +15,8 @@ constexpr int kSlabRows = 64;  ///< The query rows of one warpgroup.
 /// Tiles lie in shared memory as panels of 64 columns, the widest that the copy engine swizzles.
 constexpr int kPanelColumns = 64;
 constexpr int kPanelRowBytes = 2 * kPanelColumns;
+/// A paged cache is copied in groups of this many rows.
+constexpr int kPageGroupRows = 16;
 constexpr int kSharedBytes = 227 * 1024;
 
 constexpr int tile_bytes(int rows, int columns) {
@@ -27,7 +29,7 @@ struct ForwardConfig {
   int value_dim = 0;  ///< A multiple of 8.
   bool softcap = false;
   bool alibi = false;
-  bool gather = false;     ///< K and V are copied row by row, as pages need.
+  bool gather = false;     ///< K and V are copied in small groups of rows, as pages need.
   bool invariant = false;  ///< Blocks lie on a fixed grid, and the softmax follows true maxima.
 
   int slabs = 2;       ///< Warpgroups that multiply. One more loads.

@@ -21,19 +21,24 @@ struct ScoreParams {
   PerHeadView sinks;
 };
 
-/// K or V, for the loaders that gather it row by row.
+/// K or V, for the loaders that follow pages.
 struct CacheRows {
   HeadsView bytes;  ///< Its strides count bytes.
   int row_bytes = 0;
   int element_shift = 0;  ///< 1 for elements of two bytes, or 0.
 };
 
+struct CacheSource {
+  TensorMap map;  ///< Of boxes of `kPageGroupRows` rows, if `has_map`.
+  CacheRows rows;
+  bool has_map = false;
+};
+
 struct ForwardParams {
   TensorMap q;
-  TensorMap k;
-  TensorMap v;
-  CacheRows k_rows;  ///< In place of the maps, if the kernel gathers.
-  CacheRows v_rows;
+  /// Unless the kernel gathers, only the maps are used, and their boxes are whole blocks.
+  CacheSource k;
+  CacheSource v;
   HeadsView out;
   HeadsView lse;
   Planner planner;

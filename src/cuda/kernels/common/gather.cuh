@@ -11,7 +11,7 @@ namespace onepass::cuda {
 template <int kBytes>
 void copy_async(unsigned to, const void* from, bool enabled) {
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                  "r"(enabled ? 16 : 0)
                  : "memory");
   } else {
@@ -45,30 +45,29 @@ class KeyPlace {
     token_ = pages.size.remainder(token_);
   }
 
+  /// A select of registers. An indexed read would move the array that `other` is in to memory.
+  void take_if(bool chosen, const KeyPlace& other) {
+    entry_ = select(chosen, other.entry_, entry_);
+    token_ = select(chosen, other.token_, token_);
+  }
+
+  [[nodiscard]] bool is_present() const { return token_ >= 0; }
+
+  [[nodiscard]] Slot slot(const Pages& pages) const {
+    return {.entry = pages ? clamped(entry_, 0, pages.count - 1) : entry_, .token = token_};
+  }
+
   /// Null if the key is absent.
   template <typename Element>
   [[nodiscard]] const Element* row_in(const Pages& pages, const HeadsView& view, int head) const {
-    if (token_ < 0) return nullptr;
-    return view.row<const Element>(pages ? clamped(entry_, 0, pages.count - 1) : entry_, token_,
-                                   head);
+    if (!is_present()) return nullptr;
+    return view.row<const Element>(slot(pages).entry, token_, head);
   }
 
  private:
   int entry_ = 0;
   int token_ = -1;
 };
-
-/// Asks for a row of up to `kBytes` to be brought into L2. `kLanes` lanes, evenly spaced over the
-/// warp, have the same row.
-template <int kLanes, int kBytes>
-void prefetch_row(const char* row, const CacheRows& cache) {
-  constexpr int kLine = 128;
-  unrolled<ceil_div(kBytes, kLanes * kLine)>([&](int step) {
-    const int byte = (step * kLanes + lane_index() / (kWarpThreads / kLanes)) * kLine;
-    if (row == nullptr || byte >= cache.row_bytes) return;
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(row + byte));
-  });
-}
 
 /// For a cache with odd strides or sizes.
 inline Words<4> load_chunk_by_bytes(const char* row, int first_byte, const CacheRows& cache) {
@@ -87,22 +86,22 @@ inline Words<4> load_chunk_by_bytes(const char* row, int first_byte, const Cache
   return {word(0), word(1), word(2), word(3)};
 }
 
-/// The warp copies `kRows` rows, to `kChunks` chunks of `tile` from `kFirstChunk` on. Row `r` of
-/// the tile has its address in lane `r % 32`. Absent rows, and bytes past a row's end, become
-/// zeros.
-template <int kRows, int kFirstChunk, int kChunks, bool kAligned, typename Tile>
-void gather_rows(Tile& tile, int first_row, const char* own_row, const CacheRows& cache) {
+/// The warp copies 16 rows to `tile`, from `first_row` on. Their addresses are in the lanes from
+/// `first_lane` on. Absent rows, and bytes past a row's end, become zeros.
+template <int kColumns, bool kAligned, int kTileRows>
+void gather_rows(SharedTile<kTileRows, kColumns>& tile, int first_row, const char* own_row,
+                 int first_lane, const CacheRows& cache) {
+  constexpr int kChunks = kColumns / 8;
   constexpr int kLanes = kChunks > 4 ? 8 : 4;  // On one row.
-  const int first_chunk = lane_index() % kLanes;
-#pragma unroll kAligned ? kRows : 1
-  for (int group = 0; group < kRows; group += kWarpThreads / kLanes) {
-    const int row = first_row + group + lane_index() / kLanes;
-    const char* from = from_lane(own_row, row);
+#pragma unroll kAligned&& kChunks <= 32 ? kPageGroupRows : 1
+  for (int first = 0; first < kPageGroupRows; first += kWarpThreads / kLanes) {
+    const int row = first + lane_index() / kLanes;
+    const char* from = from_lane(own_row, first_lane + row);
 #pragma unroll kAligned ? kChunks : 1
     for (int step = 0; step < kChunks; step += kLanes) {
-      const int chunk = step + first_chunk;
+      const int chunk = step + lane_index() % kLanes;
       if (step + kLanes > kChunks && chunk >= kChunks) continue;
-      Words<4>& to = tile.chunk_at(row, kFirstChunk + chunk);
+      Words<4>& to = tile.chunk_at(first_row + row, chunk);
       if constexpr (kAligned) {
         copy_async<16>(shared_address(&to), from + 16 * chunk,
                        from != nullptr && 16 * chunk < cache.row_bytes);

@@ -120,7 +120,7 @@ class Partials {
 
   /// The team calls this once it has written the piece's records.
   template <typename Team>
-  void arrive_and_merge(Completed& completed, const Team& /*team*/) const {
+  void arrive_and_merge(Completed& completed) const {
     if (Team::rank() == 0) completed.count = 0;
     Team::sync();
     const int first_row = Team::rank() * member_rows();
@@ -230,7 +230,7 @@ class Partials {
     }
   }
 
-  static constexpr int kMergeBatch = kConfig.wide ? 4 : 8;
+  static constexpr int kMergeBatch = 16;
 
   const DecodeParams& params_;
   const SplitPlanner& planner_;

@@ -6,6 +6,9 @@
 
 namespace onepass::cuda {
 
+/// Where Hopper has a better instruction, the shared code takes it.
+constexpr bool kIsHopper = __CUDA_ARCH__ == 900;
+
 constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000U);
 constexpr float kLn2 = 0.693147180559945F;
 
@@ -75,6 +78,14 @@ inline bool any_lane(bool vote) {
   return result != 0;
 }
 
+inline unsigned lanes_where(bool vote) {
+  unsigned lanes;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; vote.sync.ballot.b32 %0, p, -1; }"
+               : "=r"(lanes)
+               : "r"(static_cast<int>(vote)));
+  return lanes;
+}
+
 inline int sum_of_lanes(int value) {
   asm volatile("redux.sync.add.s32 %0, %0, -1;" : "+r"(value));
   return value;
@@ -138,6 +149,14 @@ inline float hyperbolic_tangent(float x) {
 inline float magnitude(float x) {
   asm("abs.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+/// `first ? a : b`, which the compiler cannot turn into a choice of addresses.
+inline int select(bool first, int a, int b) {
+  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; selp.b32 %0, %0, %1, p; }"
+      : "+r"(a)
+      : "r"(b), "r"(static_cast<int>(first)));
+  return a;
 }
 
 /// Ignores NaN.

@@ -15,11 +15,14 @@ struct Slab {
   Range unmasked_blocks;  ///< All rows see all keys of these.
 };
 
-/// An item's blocks start at its first key, or on a fixed grid if its bits must not depend on it.
+/// An item's blocks start at its first key, or just before it: level with the pages, or on a fixed
+/// grid if its bits must not depend on it.
 template <ForwardConfig kConfig>
 int first_key_of(const WorkItem& item, int block) {
-  const int skew = kConfig.invariant ? item.keys.begin % kConfig.key_rows : 0;
-  return item.keys.begin - skew + block * kConfig.key_rows;
+  constexpr unsigned kGrid = kConfig.invariant ? kConfig.key_rows
+                             : kConfig.gather  ? kPageGroupRows
+                                               : 1;
+  return static_cast<int>(item.keys.begin / kGrid * kGrid) + block * kConfig.key_rows;
 }
 
 struct Row {

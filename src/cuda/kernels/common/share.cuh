@@ -9,7 +9,7 @@ namespace onepass::cuda {
 /// Some of a block's pieces, in shared memory. Their order does not change any result.
 template <int kCapacity>
 struct PieceList {
-  Piece pieces[kCapacity];
+  Piece at[kCapacity];
   int requests;
 };
 
@@ -20,6 +20,12 @@ class Share {
   Share(const DecodeParams& params, Phase phase) : params_(params), phase_(phase) {}
 
   [[nodiscard]] bool is_done() const { return is_done_; }
+
+  void restart(Phase phase) {
+    phase_ = phase;
+    share_ = 0;
+    task_ = 0;
+  }
 
   /// Lists as many of the pieces that are left as fit, and returns how many. No thread may still be
   /// reading the list.
@@ -127,7 +133,7 @@ class Share {
       if (!teams.contains(planner.team_size.quotient(block_index()))) continue;
       const int slot = fetch_and_increment_shared(&list.requests);
       if (slot >= kCapacity) return false;
-      list.pieces[slot] = planner.piece(whole, task_, {start, share_, teams, block_index()});
+      list.at[slot] = planner.piece(whole, task_, {start, share_, teams, block_index()});
     }
     start_ += run.tasks * run.cost;
     task_ = 0;
@@ -152,21 +158,5 @@ class Share {
   int task_ = 0;
   int start_ = 0;  ///< Of `run_`, on the line.
 };
-
-/// Calls `body(count)` for each filling of `list`, until the block's shares are done.
-template <int kCapacity, typename Team, typename Body>
-void for_each_piece_list(const DecodeParams& params, PieceList<kCapacity>& list, Team& team,
-                         Body body) {
-#pragma unroll 1
-  for (Phase phase = params.planner.plan.has_groups() ? Phase::kSharedKeys : Phase::kOwnKeys;;
-       phase = Phase::kOwnKeys) {
-#pragma unroll 1
-    for (Share share(params, phase); !share.is_done();) {
-      body(share.fill(list, team));
-      Team::sync();
-    }
-    if (phase == Phase::kOwnKeys) return;
-  }
-}
 
 }  // namespace onepass::cuda

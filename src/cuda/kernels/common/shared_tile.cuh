@@ -21,6 +21,11 @@ struct alignas(1024) SharedTile {
     return reinterpret_cast<const SharedTile<kRows, kWidth>&>(chunks[first / kPanelColumns]);
   }
 
+  template <int kWidth>
+  [[nodiscard]] SharedTile<kRows, kWidth>& columns(unsigned first) {
+    return reinterpret_cast<SharedTile<kRows, kWidth>&>(chunks[first / kPanelColumns]);
+  }
+
   [[nodiscard]] Words<4>& chunk_at(unsigned row, unsigned chunk) {
     return chunks[chunk / 8][row][(chunk ^ row) % 8];
   }

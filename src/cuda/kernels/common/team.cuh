@@ -5,13 +5,13 @@
 
 namespace onepass::cuda {
 
-/// `kThreads` neighbouring threads, from a multiple of that count on, with a barrier of their own.
+/// `kThreads` neighbouring threads, from `kFirstThread` on, with a barrier of their own.
 /// The object lies in shared memory. All threads call each function together.
-template <int kThreads, int kBarrier>
+template <int kThreads, int kBarrier, int kFirstThread = 0>
 class Team {
  public:
   static constexpr int size() { return kThreads; }
-  static int rank() { return thread_index() % kThreads; }
+  static int rank() { return static_cast<unsigned>(thread_index() - kFirstThread) % kThreads; }
   static void sync() { asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory"); }
 
   /// Calls `body(warp, value)` with the value of each warp's last lane.

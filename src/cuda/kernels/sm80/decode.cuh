@@ -1,14 +1,15 @@
 // The decode kernel: one block on each multiprocessor streams its equal share of the batch's keys.
-// It uses only `mma.sync` and `cp.async`. docs/decode.md gives its bound and schedule.
+// It needs nothing that Ampere lacks. docs/decode.md gives its bound and schedule.
 //
 // The host defines `kDecode` before it includes this file.
 #pragma once
 
-#include "cuda/kernels/common/launch_order.cuh"
-#include "cuda/kernels/common/share.cuh"
 #include "cuda/kernels/sm80/decode_warp.cuh"
 
 namespace onepass::cuda {
+
+constexpr int kDecodeWarps = 8;
+using Consumers = Team<kDecodeWarps * kWarpThreads, 2, /*kFirstThread=*/kWarpgroupThreads>;
 
 template <DecodeConfig kConfig>
 struct DecodeShared {
@@ -22,10 +23,9 @@ struct DecodeShared {
   };
 
   Stage stages[kConfig.stages];
-  PieceList<64> list;
+  PieceStream<kConfig> stream;
   RowInputs row_inputs[kConfig.tile_rows()];
   RowOutputs row_outputs[kConfig.tile_rows()];
-  Team<kConfig.threads(), 0> team;
   typename Partials<kConfig>::Completed completed;
 };
 
@@ -41,7 +41,7 @@ struct WarpGrid {
 
   explicit WarpGrid(int rows) {
     constexpr int kMaxDepth = kConfig.invariant ? 1 : kConfig.key_rows / kConfig.step_keys;
-    const int warp = uniform(thread_index() / kWarpThreads);
+    const int warp = uniform(Consumers::warp());
     place = warp % kPlaces;
     part = kConfig.value_parts() > 1 ? warp / kPlaces : 0;
     first_row = place;
@@ -67,16 +67,16 @@ void finish_piece(DecodeShared<kConfig>& shared, typename DecodeShared<kConfig>:
 
 #pragma unroll 1
   for (int first = 0; first < kConfig.value_dim; first += kColumns) {
-    sync_block();
+    Consumers::sync();
     constexpr int kOwnColumns = DecodeWarp<kConfig>::kOwnColumns;
     unrolled<ceil_div(kOwnColumns, kColumns)>([&](int chunk) {
       if (grid.part * kOwnColumns + chunk * kColumns != first) return;
       warp.template store<kColumns>(stage.records[grid.place], rows - grid.first_row,
                                     chunk * kColumns);
     });
-    sync_block();
+    Consumers::sync();
 #pragma unroll 1
-    for (int task = thread_index(); task < rows * (kColumns / 4); task += kConfig.threads()) {
+    for (int task = Consumers::rank(); task < rows * (kColumns / 4); task += Consumers::size()) {
       const int row = task / (kColumns / 4);
       const int column = task % (kColumns / 4) * 4;
       if (first + column >= kConfig.value_dim || !shared.row_outputs[row].exists()) continue;
@@ -93,36 +93,43 @@ void finish_piece(DecodeShared<kConfig>& shared, typename DecodeShared<kConfig>:
       }
     }
   }
-  if (!piece.is_whole()) partials.arrive_and_merge(shared.completed, shared.team);
 }
 
-template <DecodeConfig kConfig, typename Stream>
-void decode_piece(DecodeShared<kConfig>& shared, Stream& stream, const DecodeParams& params,
+template <DecodeConfig kConfig, typename Blocks>
+void decode_piece(DecodeShared<kConfig>& shared, Blocks& blocks, const DecodeParams& params,
                   const Piece& piece) {
   const int rows = uniform(piece.tile_rows());
   const int end_key = uniform(piece.keys.end);
   const WarpGrid<kConfig> grid(rows);
-  sync_block();
-  if (const int index = thread_index(); index < round_up(rows, kWarpRows)) {
+  const bool has_rows = grid.first_row < rows;
+
+  Consumers::sync();
+  if (const int index = Consumers::rank(); index < round_up(rows, kWarpRows)) {
     const QueryRow row = params.planner.row_of(piece, index);
     shared.row_inputs[index] = inputs_of<kConfig>(params, piece, row);
     shared.row_outputs[index] = outputs_of(row);
   }
-  sync_block();
-  DecodeWarp<kConfig> warp(params, shared.row_inputs + (grid.first_row < rows ? grid.first_row : 0),
-                           grid.part);
-#pragma unroll 1
-  for (int first_key = uniform(piece.first_key);; first_key += kConfig.key_rows) {
-    auto& stage = stream.next();
-    const int keys = grid.first_row < rows ? lesser(end_key - first_key, kConfig.key_rows) : 0;
+  Consumers::sync();
+
+  DecodeWarp<kConfig> warp(params, shared.row_inputs + (has_rows ? grid.first_row : 0), grid.part);
+  for_each_block<kConfig.key_rows>(piece, [&](int first_key) {
+    const auto& block = blocks.acquire().block;
+    const int keys = has_rows ? lesser(end_key - first_key, kConfig.key_rows) : 0;
 #pragma unroll 1
     for (int row = grid.first_step() * kConfig.step_keys; row < keys;
          row += grid.depth * kConfig.step_keys) {
-      warp.attend(stage.block, row, first_key + row);
+      warp.attend(block, row, first_key + row);
     }
-    if (first_key + kConfig.key_rows >= end_key) {
-      return finish_piece(shared, stage, params, piece, grid, warp);
-    }
+    if (first_key + kConfig.key_rows < end_key) blocks.release();
+  });
+
+  finish_piece(shared, blocks.slot(), params, piece, grid, warp);
+  publish_to_async_units();
+  sync_warp();
+  blocks.release();
+  if (!piece.is_whole()) {
+    Partials<kConfig>(params, piece, shared.row_outputs)
+        .template arrive_and_merge<Consumers>(shared.completed);
   }
 }
 
@@ -133,18 +140,20 @@ extern "C" __global__ __launch_bounds__(kDecode.threads(), 1) void onepass_decod
   Shared& shared = dynamic_shared[0];
   static_assert(sizeof(shared) <= kSharedBytes, "the blocks must fit in shared memory");
 
+  shared.stream.init(params, kDecodeWarps);
   // In this order, because a prefill kernel that runs beside this one does not wait for itself.
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  for_each_piece_list(params, shared.list, shared.team, [&](int count) {
-    if (count == 0) return;
-    DecodeStream<kDecode, Shared::Stage> stream(params, shared.stages, shared.list.pieces, count);
-#pragma unroll 1
-    for (int index = 0; index < count; ++index) {
-      decode_piece(shared, stream, params, shared.list.pieces[index]);
-    }
-  });
+  if (uniform(thread_index() / kWarpgroupThreads) == 0) {
+    shrink_registers<88>();
+    shared.stream.produce(params, shared.stages);
+  } else {
+    grow_registers<208>();
+    auto blocks = shared.stream.blocks(shared.stages);
+    shared.stream.for_each_piece(
+        [&](const Piece& piece) { decode_piece(shared, blocks, params, piece); });
+  }
 }
 
 }  // namespace onepass::cuda

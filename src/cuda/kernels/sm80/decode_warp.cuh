@@ -7,8 +7,8 @@
 
 #include "cuda/kernels/common/narrow_types.cuh"
 #include "cuda/kernels/common/partials.cuh"
+#include "cuda/kernels/common/piece_stream.cuh"
 #include "cuda/kernels/common/softmax.cuh"
-#include "cuda/kernels/sm80/decode_stream.cuh"
 
 namespace onepass::cuda {
 
@@ -113,7 +113,7 @@ class DecodeWarp {
     Scores scores{};
     unrolled<kKeySteps>([&](int step) {
       unrolled<kKeys / 16>([&](int piece) {
-        const Words<4> k = load_matrices(block.rows.step_address(row + 16 * piece, step));
+        const Words<4> k = load_matrices(block.keys.step_address(row + 16 * piece, step));
         unrolled<2>([&](int i) {
           multiply_units<1, 0>(&scores.value[8 * piece + 4 * i], &queries_.step[step * kPer],
                                k.word[i], k.word[i + 2]);
@@ -127,7 +127,7 @@ class DecodeWarp {
     unrolled<kKeys / 16>([&](int piece) {
       unrolled<kValueSteps>([&](int step) {
         const Words<4> v = load_matrices_transposed(
-            block.rows.step_address(row + 16 * piece, kKeySteps + part_ * kValueSteps + step));
+            block.values.step_address(row + 16 * piece, part_ * kValueSteps + step));
         unrolled<2>([&](int i) {
           multiply_units<0, 1>(&output_.value[4 * kPer * (2 * step + i)], &weights.step[piece],
                                v.word[2 * i], v.word[2 * i + 1]);

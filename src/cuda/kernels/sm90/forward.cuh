@@ -16,9 +16,9 @@ void produce(SharedState<kConfig>& shared, const ForwardParams& params, int warp
   } else if (warp == 1) {
     load_queries(shared, params);
   } else if (warp == 2) {
-    load_blocks(shared, params, shared.keys(), params.k, params.k_rows, &shared.item_wanted);
+    load_blocks(shared, params, shared.keys(), params.k, &shared.item_wanted);
   } else {
-    load_blocks(shared, params, shared.values(), params.v, params.v_rows, nullptr);
+    load_blocks(shared, params, shared.values(), params.v, nullptr);
   }
 }
 

@@ -2,7 +2,7 @@
 // Each runs as far ahead as its ring allows, across the ends of items.
 #pragma once
 
-#include "cuda/kernels/common/gather.cuh"
+#include "cuda/kernels/common/paged_rows.cuh"
 #include "cuda/kernels/common/schedule.cuh"
 #include "cuda/kernels/sm90/shared_state.cuh"
 
@@ -11,10 +11,6 @@ namespace onepass::cuda {
 /// Beside the decode kernel there is no need to wait: that one has, before it let this one start.
 inline void wait_for_inputs(const ForwardParams& params) {
   if (!params.beside_decode) wait_for_previous_kernel();
-}
-
-inline void prefetch_map(const TensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 /// The part of a tensor that fills one tile.
@@ -157,34 +153,12 @@ void load_queries(SharedState<kConfig>& shared, const ForwardParams& params) {
   });
 }
 
-/// Copies one block of K or V row by row. Each lane finds a few rows, before the slot is free.
-template <int kRows, int kColumns, int kSlots>
-void gather_async(const RingCursor<SharedTile<kRows, kColumns>, kSlots>& tiles,
-                  const CacheRows& cache, const Pages& pages, const WorkItem& item, int first_key) {
-  constexpr int kRounds = ceil_div(kRows, kWarpThreads);
-  constexpr int kChunks = ceil_div(kColumns, 8);
-  KeyPlace places[kRounds];
-  unrolled<kRounds>([&](int round) {
-    places[round] = KeyPlace(pages, item.sequence.keys, item.keys,
-                             first_key + lesser(round * kWarpThreads + lane_index(), kRows - 1));
-  });
-  Barrier& filled = tiles.reserve();
-  unrolled<kRounds>([&](int round) {
-    const char* row = places[round].template row_in<char>(pages, cache.bytes, item.kv_head);
-#pragma unroll 1
-    for (int first = 0; first < lesser(kWarpThreads, kRows - round * kWarpThreads); first += 16) {
-      gather_rows<16, 0, kChunks, true>(tiles.slot(), round * kWarpThreads + first, row, cache);
-    }
-  });
-  filled.arrive_after_copies();
-}
-
 /// Loads K or V. `wanted`, if given, is told when a long item nears its end.
 template <ForwardConfig kConfig, typename Cursor>
 void load_blocks(SharedState<kConfig>& shared, const ForwardParams& params, Cursor tiles,
-                 const TensorMap& map, const CacheRows& rows, Barrier* wanted) {
+                 const CacheSource& source, Barrier* wanted) {
   constexpr int kRows = kConfig.key_rows;
-  if constexpr (!kConfig.gather) prefetch_map(map);
+  if (source.has_map) prefetch_map(source.map);
   wait_for_inputs(params);
   for_each_assignment(shared, [&](const auto& work) {
     const WorkItem& item = work.item;
@@ -196,9 +170,14 @@ void load_blocks(SharedState<kConfig>& shared, const ForwardParams& params, Curs
       }
       const Range tokens{.begin = first_key_of<kConfig>(item, block), .end = item.keys.end};
       if constexpr (kConfig.gather) {
-        gather_async(tiles, rows, params.planner.batch.pages, item, tokens.begin);
+        const PagedRows<kRows, /*kAligned=*/true> rows(
+            params.planner.batch.pages, {item.sequence.keys, item.keys, tokens.begin},
+            source.has_map);
+        Barrier& filled = tiles.reserve();
+        rows.copy(tiles.slot(), 0, filled, source, item.kv_head);
+        filled.arrive_after_copies();
       } else {
-        load_async(tiles.slot(), tiles.reserve(), map,
+        load_async(tiles.slot(), tiles.reserve(), source.map,
                    {item.sequence.keys, item.kv_head, tokens, kRows}, kRows);
       }
     }
