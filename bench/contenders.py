@@ -35,25 +35,15 @@ class Planned:
         return self.attend(inputs, self._plan_for(inputs))
 
 
-def our_plan(workload: Workload, inputs: Inputs) -> Tensor:
-    assert inputs.page_table is not None
-    assert inputs.seqused_k is not None
-    return onepass.plan(
-        inputs.page_table,
-        inputs.seqused_k,
-        inputs.k.shape[1],
-        cu_seqlens_q=inputs.cu_seqlens_q,
-        seqlen_q=1 if workload.ragged else workload.query_lengths[0],
-    )
-
-
-def ours(workload: Workload, planned: bool = True, batch_invariant: bool = False) -> Call:
-    """Only a paged workload has a plan."""
+def _our_call(
+    operation: Callable[..., Tensor], workload: Workload, batch_invariant: bool = False
+) -> Callable[..., Tensor]:
+    """`onepass.attention` or `onepass.plan`, which take the same arguments."""
     window = None if workload.window is None else (workload.window, None)
     max_seqlen_q = max(workload.query_lengths)
 
-    def call(inputs: Inputs, plan: Tensor | None = None) -> Tensor:
-        out: Tensor = onepass.attention(
+    def call(inputs: Inputs, **options: Tensor) -> Tensor:
+        return operation(
             inputs.q,
             inputs.k,
             inputs.v,
@@ -71,11 +61,23 @@ def ours(workload: Workload, planned: bool = True, batch_invariant: bool = False
             qv=inputs.qv,
             batch_invariant=batch_invariant,
             max_seqlen_q=max_seqlen_q,
-            plan=plan,
+            **options,
         )
-        return out
 
-    return Planned(partial(our_plan, workload), call) if planned and workload.page else call
+    return call
+
+
+def our_plan(workload: Workload) -> Call:
+    return _our_call(onepass.plan, workload)
+
+
+def ours(workload: Workload, planned: bool = True, batch_invariant: bool = False) -> Call:
+    """Only a paged workload has a plan."""
+    attend = _our_call(onepass.attention, workload, batch_invariant)
+    if not (planned and workload.page):
+        return attend
+    make_plan = _our_call(onepass.plan, workload, batch_invariant)
+    return Planned(make_plan, lambda inputs, plan: attend(inputs, plan=plan))
 
 
 def _require_sdpa_support(workload: Workload) -> None:

@@ -7,7 +7,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -38,7 +37,7 @@ def host_microseconds(device: str) -> dict[str, float]:
     queries, keys = (1, 4096) if device == "cuda" else (0, 16)
     decode = Workload("decode", "host", (queries,), (keys,), 32, 8, 128, 128, page=16)
     step = random_inputs(decode, device)
-    plan = our_plan(decode, step)
+    plan = our_plan(decode)(step)
 
     def ours() -> None:
         for q, k, v in sets:
@@ -78,8 +77,8 @@ def large_plan_microseconds(device: str) -> dict[str, float]:
     times = {}
     queries, keys = (1,) * PLANNED_SEQUENCES, (PLANNED_KEYS,) * PLANNED_SEQUENCES
     for name, shared in (("no shared prefix", 0), ("a shared prefix", 4096)):
-        batch = Workload(name, "plan", queries, keys, 1, 1, 1, 1, page=16, shared_prefix=shared)
-        times[name] = plan_microseconds(partial(our_plan, batch), random_inputs(batch, device))
+        batch = Workload(name, "plan", queries, keys, 4, 1, 64, 64, page=16, shared_prefix=shared)
+        times[name] = plan_microseconds(our_plan(batch), random_inputs(batch, device))
     return times
 
 

@@ -24,22 +24,14 @@ request = torch.tensor([0, 1] + [2] * 100, device=device)
 position = torch.tensor([1099, 1029, *range(100)], device=device)
 slots = page_table[request, position // PAGE] * PAGE + position % PAGE
 
-# Once for the step.
-plan = onepass.plan(page_table, seqused_k, PAGE, cu_seqlens_q=cu_seqlens_q)
+# Once for the step. The plan needs the queries' shape and type, but not their values.
+step = {"cu_seqlens_q": cu_seqlens_q, "seqused_k": seqused_k, "page_table": page_table}
+plan = onepass.plan(k_cache.new_empty(102, HEADS, DIM), k_cache, v_cache, causal=True, **step)
 
 # Once for each layer.
 q, k, v = normal(102, HEADS, DIM), normal(102, KV_HEADS, DIM), normal(102, KV_HEADS, DIM)
 onepass.write_cache(k, v, k_cache, v_cache, slots)
-out = onepass.attention(
-    q,
-    k_cache,
-    v_cache,
-    causal=True,
-    cu_seqlens_q=cu_seqlens_q,
-    seqused_k=seqused_k,
-    page_table=page_table,
-    plan=plan,
-)
+out = onepass.attention(q, k_cache, v_cache, causal=True, plan=plan, **step)
 
 keys, values = (
     cache[page_table[1]].flatten(0, 1)[:1030].repeat_interleave(HEADS // KV_HEADS, 1).double()

@@ -88,16 +88,6 @@ typedef struct onepass_problem {
   int64_t max_seqlen_q; /* A hint. 0: unknown. */
 } onepass_problem;
 
-/* Start from all zeros. */
-typedef struct onepass_plan_problem {
-  onepass_tensor plan; /* int32, of the length that onepass_plan_words gives. */
-  onepass_tensor page_table;
-  int64_t page_size;
-  onepass_tensor seqused_k;
-  onepass_tensor cu_seqlens_q; /* Optional. */
-  int64_t seqlen_q;            /* Query rows of each sequence, if the queries are dense. 0: one. */
-} onepass_plan_problem;
-
 /* All zeros are the defaults. */
 typedef struct onepass_execution {
   void* stream;    /* CUDA: a cudaStream_t of the tensors' device. */
@@ -119,8 +109,8 @@ onepass_status onepass_attention(const onepass_problem* problem,
 /* Stores in *words how long a plan for this many sequences is. */
 onepass_status onepass_plan_words(int64_t batch, int64_t* words);
 
-/* Fills the plan. execution may be NULL. On CUDA the work is queued on the stream. */
-onepass_status onepass_make_plan(const onepass_plan_problem* problem,
+/* Fills problem->plan. execution may be NULL. On CUDA the work is queued on the stream. */
+onepass_status onepass_make_plan(const onepass_problem* problem,
                                  const onepass_execution* execution);
 
 /* Why this thread's latest failed call failed. The text lasts until its next failure. */

@@ -119,7 +119,8 @@ struct Problem {
   /// A hint that saves a launch: no packed sequence has more query rows. 0: unknown. A wrong hint
   /// costs only time.
   std::int64_t max_seqlen_q = 0;
-  /// What `make_plan` wrote for these lengths and pages.
+  /// What `make_plan` wrote for these lengths and pages, and `attention` only reads: int32
+  /// (`plan_words(batch)`), dense, at a multiple of 16 bytes.
   std::optional<Tensor> plan;
 };
 

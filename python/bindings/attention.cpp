@@ -1,5 +1,6 @@
 #include "attention.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -38,6 +39,49 @@ Mask mask_of(nb::handle causal, nb::handle align, nb::handle window, nb::handle 
   return mask;
 }
 
+/// It has no outputs yet.
+Problem problem_of(Arrays& arrays, nb::handle q, nb::handle k, nb::handle v, nb::handle qv,
+                   nb::handle alibi_slopes, nb::handle sinks, const nb::tuple& metadata,
+                   const nb::tuple& settings) {
+  const auto [cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, page_table, batch_indices,
+              left_padding, q_descale, k_descale, v_descale, k_scale, v_scale, total_seqused_k,
+              prefix_plan] = unpack<14>(metadata);
+  const auto [causal, align, window, chunk, scale, softcap, cp_world_size, cp_rank, batch_invariant,
+              max_seqlen_q] = unpack<10>(settings);
+  return {.q = arrays.view("q", q),
+          .k = arrays.view("k", k),
+          .v = arrays.view("v", v),
+          .out = {},
+          .lse = {},
+          .cu_seqlens_q = arrays.view_unless_none("cu_seqlens_q", cu_seqlens_q),
+          .cu_seqlens_k = arrays.view_unless_none("cu_seqlens_k", cu_seqlens_k),
+          .seqused_q = arrays.view_unless_none("seqused_q", seqused_q),
+          .seqused_k = arrays.view_unless_none("seqused_k", seqused_k),
+          .cache = {.page_table = arrays.view_unless_none("page_table", page_table),
+                    .batch_indices = arrays.view_unless_none("batch_indices", batch_indices),
+                    .left_padding = arrays.view_unless_none("left_padding", left_padding)},
+          .quantization = {.q_descale = arrays.view_unless_none("q_descale", q_descale),
+                           .k_descale = arrays.view_unless_none("k_descale", k_descale),
+                           .v_descale = arrays.view_unless_none("v_descale", v_descale),
+                           .k_scale = arrays.view_unless_none("k_scale", k_scale),
+                           .v_scale = arrays.view_unless_none("v_scale", v_scale)},
+          .interleave = {.world_size = integer_or(1, "cp_world_size", cp_world_size),
+                         .rank = integer_or(0, "cp_rank", cp_rank),
+                         .total_seqused_k =
+                             arrays.view_unless_none("total_seqused_k", total_seqused_k)},
+          .qv = arrays.view_unless_none("qv", qv),
+          .mask = mask_of(causal, align, window, chunk),
+          .scale = number("scale", scale),
+          .softcap = number("softcap", softcap).value_or(0),
+          .alibi_slopes = arrays.view_unless_none("alibi_slopes", alibi_slopes),
+          .sinks = arrays.view_unless_none("sinks", sinks),
+          .batch_invariant = flag("batch_invariant", batch_invariant),
+          // Reading a tensor would wait for the GPU, which costs more than the hint saves.
+          .max_seqlen_q =
+              arrays.is_array(max_seqlen_q) ? 0 : integer_or(0, "max_seqlen_q", max_seqlen_q),
+          .plan = arrays.view_unless_none("plan", prefix_plan)};
+}
+
 bool is_contiguous(const Tensor& tensor) {
   std::int64_t elements = 1;
   for (int axis = tensor.rank - 1; axis >= 0; --axis) {
@@ -47,13 +91,40 @@ bool is_contiguous(const Tensor& tensor) {
   return true;
 }
 
-/// This and `new_lse` run before validation, so they must bear any rank.
-nb::object new_out(const Arrays& arrays, nb::handle q, const Problem& problem) {
+// The next functions run before validation, so they must bear any rank.
+
+Tensor::Extents out_shape(const Problem& problem) {
   Tensor::Extents shape = problem.q.shape;
-  const int rank = problem.q.rank;
-  if (rank > 0 && problem.v.rank > 0) {
-    shape[rank - 1] = problem.v.shape[problem.v.rank - 1] * values_in(problem.v.dtype);
+  if (problem.q.rank > 0 && problem.v.rank > 0) {
+    shape[problem.q.rank - 1] = problem.v.shape[problem.v.rank - 1] * values_in(problem.v.dtype);
   }
+  return shape;
+}
+
+/// Stands for the result in `make_plan`, which looks at its shape and type but never at its memory.
+Tensor imaginary_out(const Problem& problem) {
+  static std::max_align_t nowhere;
+  Tensor out = problem.q;
+  out.data = &nowhere;
+  if (out.dtype == DType::kFloat8) out.dtype = problem.qv ? problem.qv->dtype : DType::kBFloat16;
+  out.shape = out_shape(problem);
+  std::int64_t elements = 1;
+  for (int axis = out.rank - 1; axis >= 0; --axis) {
+    out.strides[axis] = elements;
+    elements *= out.shape[axis];
+  }
+  return out;
+}
+
+nb::object new_plan(const Arrays& arrays, nb::handle q, const Problem& problem) {
+  const std::int64_t batch =
+      problem.cu_seqlens_q ? problem.cu_seqlens_q->shape[0] - 1 : problem.q.shape[0];
+  return arrays.empty(q, std::array{plan_words(std::max<std::int64_t>(batch, 0))}, "int32");
+}
+
+nb::object new_out(const Arrays& arrays, nb::handle q, const Problem& problem) {
+  const Tensor::Extents shape = out_shape(problem);
+  const int rank = problem.q.rank;
   if (problem.q.dtype == DType::kFloat8) {
     return arrays.empty(q, std::span(shape).first(rank), "bfloat16");
   }
@@ -84,46 +155,8 @@ nb::object attention(const Framework& framework, nb::handle q, nb::handle k, nb:
                      nb::handle qv, nb::handle alibi_slopes, nb::handle sinks,
                      const nb::tuple& metadata, const nb::tuple& settings, nb::handle out,
                      nb::handle return_lse) {
-  const auto [cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, page_table, batch_indices,
-              left_padding, q_descale, k_descale, v_descale, k_scale, v_scale, total_seqused_k,
-              prefix_plan] = unpack<14>(metadata);
-  const auto [causal, align, window, chunk, scale, softcap, cp_world_size, cp_rank, batch_invariant,
-              max_seqlen_q] = unpack<10>(settings);
   Arrays arrays(framework);
-  Problem problem{
-      .q = arrays.view("q", q),
-      .k = arrays.view("k", k),
-      .v = arrays.view("v", v),
-      .out = {},
-      .lse = {},
-      .cu_seqlens_q = arrays.view_unless_none("cu_seqlens_q", cu_seqlens_q),
-      .cu_seqlens_k = arrays.view_unless_none("cu_seqlens_k", cu_seqlens_k),
-      .seqused_q = arrays.view_unless_none("seqused_q", seqused_q),
-      .seqused_k = arrays.view_unless_none("seqused_k", seqused_k),
-      .cache = {.page_table = arrays.view_unless_none("page_table", page_table),
-                .batch_indices = arrays.view_unless_none("batch_indices", batch_indices),
-                .left_padding = arrays.view_unless_none("left_padding", left_padding)},
-      .quantization = {.q_descale = arrays.view_unless_none("q_descale", q_descale),
-                       .k_descale = arrays.view_unless_none("k_descale", k_descale),
-                       .v_descale = arrays.view_unless_none("v_descale", v_descale),
-                       .k_scale = arrays.view_unless_none("k_scale", k_scale),
-                       .v_scale = arrays.view_unless_none("v_scale", v_scale)},
-      .interleave = {.world_size = integer_or(1, "cp_world_size", cp_world_size),
-                     .rank = integer_or(0, "cp_rank", cp_rank),
-                     .total_seqused_k =
-                         arrays.view_unless_none("total_seqused_k", total_seqused_k)},
-      .qv = arrays.view_unless_none("qv", qv),
-      .mask = mask_of(causal, align, window, chunk),
-      .scale = number("scale", scale),
-      .softcap = number("softcap", softcap).value_or(0),
-      .alibi_slopes = arrays.view_unless_none("alibi_slopes", alibi_slopes),
-      .sinks = arrays.view_unless_none("sinks", sinks),
-      .batch_invariant = flag("batch_invariant", batch_invariant),
-      // Reading a tensor would wait for the GPU, which costs more than the hint saves.
-      .max_seqlen_q =
-          arrays.is_array(max_seqlen_q) ? 0 : integer_or(0, "max_seqlen_q", max_seqlen_q),
-      .plan = arrays.view_unless_none("plan", prefix_plan)};
-
+  Problem problem = problem_of(arrays, q, k, v, qv, alibi_slopes, sinks, metadata, settings);
   nb::object result = out.is_none() ? new_out(arrays, q, problem) : nb::borrow(out);
   problem.out = arrays.view("out", result);
   if (flag("return_lse", return_lse)) {
@@ -135,20 +168,15 @@ nb::object attention(const Framework& framework, nb::handle q, nb::handle k, nb:
   return result;
 }
 
-nb::object plan(const Framework& framework, nb::handle page_table, nb::handle seqused_k,
-                nb::handle page_size, nb::handle cu_seqlens_q, nb::handle seqlen_q,
-                nb::handle out) {
+nb::object plan(const Framework& framework, nb::handle q, nb::handle k, nb::handle v, nb::handle qv,
+                nb::handle alibi_slopes, nb::handle sinks, const nb::tuple& metadata,
+                const nb::tuple& settings, nb::handle out) {
   Arrays arrays(framework);
-  PlanProblem problem{.plan = {},
-                      .page_table = arrays.view("page_table", page_table),
-                      .page_size = integer_or(0, "page_size", page_size),
-                      .seqused_k = arrays.view("seqused_k", seqused_k),
-                      .cu_seqlens_q = arrays.view_unless_none("cu_seqlens_q", cu_seqlens_q),
-                      .seqlen_q = integer_or(1, "seqlen_q", seqlen_q)};
-  const std::array words{plan_words(problem.seqused_k.shape[0])};
-  nb::object result = out.is_none() ? arrays.empty(page_table, words, "int32") : nb::borrow(out);
+  Problem problem = problem_of(arrays, q, k, v, qv, alibi_slopes, sinks, metadata, settings);
+  problem.out = imaginary_out(problem);
+  nb::object result = out.is_none() ? new_plan(arrays, q, problem) : nb::borrow(out);
   problem.plan = arrays.view("out", result);
-  const Execution execution{.stream = arrays.current_stream(problem.page_table.device)};
+  const Execution execution{.stream = arrays.current_stream(problem.q.device)};
   {
     const nb::gil_scoped_release released;
     make_plan(problem, execution);

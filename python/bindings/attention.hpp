@@ -15,7 +15,8 @@ nb::object attention(const Framework& framework, nb::handle q, nb::handle k, nb:
                      const nb::tuple& metadata, const nb::tuple& settings, nb::handle out,
                      nb::handle return_lse);
 
-nb::object plan(const Framework& framework, nb::handle page_table, nb::handle seqused_k,
-                nb::handle page_size, nb::handle cu_seqlens_q, nb::handle seqlen_q, nb::handle out);
+nb::object plan(const Framework& framework, nb::handle q, nb::handle k, nb::handle v, nb::handle qv,
+                nb::handle alibi_slopes, nb::handle sinks, const nb::tuple& metadata,
+                const nb::tuple& settings, nb::handle out);
 
 }  // namespace onepass::python

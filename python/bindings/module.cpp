@@ -60,8 +60,8 @@ void bind_attention(nb::module_& module) {
   module.def("attention", &attention, "framework"_a, "q"_a.none(), "k"_a.none(), "v"_a.none(),
              "qv"_a.none(), "alibi_slopes"_a.none(), "sinks"_a.none(), "metadata"_a, "settings"_a,
              "out"_a.none(), "return_lse"_a.none());
-  module.def("plan", &plan, "framework"_a, "page_table"_a.none(), "seqused_k"_a.none(),
-             "page_size"_a.none(), "cu_seqlens_q"_a.none(), "seqlen_q"_a.none(), "out"_a.none());
+  module.def("plan", &plan, "framework"_a, "q"_a.none(), "k"_a.none(), "v"_a.none(), "qv"_a.none(),
+             "alibi_slopes"_a.none(), "sinks"_a.none(), "metadata"_a, "settings"_a, "out"_a.none());
   module.def("plan_words", &plan_words, "batch"_a);
 }
 

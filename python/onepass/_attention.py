@@ -10,6 +10,10 @@ Array = TypeVar("Array")
 Alignment = Literal["bottom_right", "top_left"]
 Window = tuple[int | None, int | None]
 
+# As `attention`'s `out`, it asks for the call's plan. So the two share one list of arguments, and
+# `attention` does not pay for handing them all to a helper.
+_PLAN_ONLY: Any = object()
+
 
 def adapter_of(name: str, array: object) -> ModuleType:
     """The adapter for a call whose first array is this argument."""
@@ -113,37 +117,29 @@ def attention(
         causal, align, window, chunk, scale, softcap, cp_world_size, cp_rank, batch_invariant,
         max_seqlen_q,
     )  # fmt: skip
-    return adapter_of("q", q).attention(
-        q, k, v, qv, alibi_slopes, sinks, metadata, settings, out, return_lse
-    )
+    adapter = adapter_of("q", q)
+    if out is _PLAN_ONLY:
+        return adapter.plan(q, k, v, qv, alibi_slopes, sinks, metadata, settings, plan)
+    return adapter.attention(q, k, v, qv, alibi_slopes, sinks, metadata, settings, out, return_lse)
 
 
-def plan(
-    page_table: Array,
-    seqused_k: Array,
-    page_size: int,
-    *,
-    cu_seqlens_q: Array | None = None,
-    seqlen_q: int = 1,
-    out: Array | None = None,
-) -> Array:
-    """Finds the prefixes that a paged batch shares, so that `attention` reads each only once.
+def plan(q: Array, k: Array, v: Array, *, out: Array | None = None, **options: Any) -> Array:
+    """Does once for a step what `attention` would do again in each of its layers.
 
-    One plan serves every layer of a step. Make it again whenever the lengths or the pages change.
-    It is made on the arrays' device, without waiting for the GPU, and can be captured in a graph.
+    It deals the keys to the GPU's blocks, and finds the prefixes that a paged batch shares, so that
+    each is read only once. A layer of another shape or mask may use the plan too, and then gains
+    only from the prefixes. Make it again whenever the lengths or the pages change. It is made on
+    the arrays' device, without waiting for the GPU, and can be captured in a graph.
 
     Args:
-        page_table: As for `attention`.
-        seqused_k: As for `attention`.
-        page_size: The tokens in one page.
-        cu_seqlens_q: As for `attention`, if the queries are packed.
-        seqlen_q: Each sequence's queries, if they are not.
+        q: Of the shape and type of the step's. Its values are not read, so it may be uninitialised.
+        k: Likewise: any one layer's cache.
+        v: Likewise.
         out: An earlier plan for a batch of the same size, to overwrite.
+        **options: Those of `attention`. Only the lengths and the page table are read.
 
     Returns:
         An opaque int32 array, whose size depends only on the batch's.
     """
-    result: Array = adapter_of("page_table", page_table).plan(
-        page_table, seqused_k, page_size, cu_seqlens_q, seqlen_q, out
-    )
+    result: Array = attention(q, k, v, **options, plan=out, out=_PLAN_ONLY)
     return result

@@ -53,11 +53,14 @@ def attention(
 
 def plan(
     framework: Framework,
-    page_table: object,
-    seqused_k: object,
-    page_size: int,
-    cu_seqlens_q: object,
-    seqlen_q: int,
+    q: object,
+    k: object,
+    v: object,
+    qv: object,
+    alibi_slopes: object,
+    sinks: object,
+    metadata: tuple[object, ...],
+    settings: tuple[object, ...],
     out: object,
 ) -> Any: ...
 def plan_words(batch: int) -> int: ...

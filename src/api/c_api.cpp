@@ -68,16 +68,6 @@ Problem problem_from(const onepass_problem* problem) {
           .plan = optional_from(problem->plan)};
 }
 
-PlanProblem plan_problem_from(const onepass_plan_problem* problem) {
-  require(problem != nullptr, "problem must not be NULL");
-  return {.plan = tensor_from(problem->plan),
-          .page_table = tensor_from(problem->page_table),
-          .page_size = problem->page_size,
-          .seqused_k = tensor_from(problem->seqused_k),
-          .cu_seqlens_q = optional_from(problem->cu_seqlens_q),
-          .seqlen_q = problem->seqlen_q == 0 ? 1 : problem->seqlen_q};
-}
-
 }  // namespace
 }  // namespace onepass
 
@@ -107,10 +97,10 @@ onepass_status onepass_plan_words(int64_t batch, int64_t* words) {
   });
 }
 
-onepass_status onepass_make_plan(const onepass_plan_problem* problem,
+onepass_status onepass_make_plan(const onepass_problem* problem,
                                  const onepass_execution* execution) {
   return onepass::status_of([&] {
-    onepass::make_plan(onepass::plan_problem_from(problem), onepass::execution_from(execution));
+    onepass::make_plan(onepass::problem_from(problem), onepass::execution_from(execution));
   });
 }
 

@@ -3,19 +3,19 @@
 #include "api/dispatch.hpp"
 #include "core/call.hpp"
 #include "core/errors.hpp"
-#include "core/portable/prefix_plan.hpp"
 
 namespace onepass {
 
 std::int64_t plan_words(std::int64_t batch) {
   require(0 <= batch && batch <= kMaxQueryRows, "batch (", batch, ") must be from 0 to ",
           kMaxQueryRows);
-  return PrefixPlan<int>::words(batch);
+  return Call::plan_words(batch);
 }
 
-void make_plan(const PlanProblem& problem, const Execution& execution) {
-  const PlanCall call = validate_plan(problem);
-  backend_of(call.device.kind).make_plan(call, execution);
+void make_plan(const Problem& problem, const Execution& execution) {
+  require(problem.plan.has_value(), "plan is needed: it is the tensor that make_plan fills");
+  const Call call = validate(problem);
+  if (!call.empty()) backend_of(call.device.kind).make_plan(call, execution);
 }
 
 }  // namespace onepass

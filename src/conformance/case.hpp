@@ -83,10 +83,11 @@ struct Ranks {
 };
 
 enum class Planning : int {
-  kNone,
+  kNone,  ///< A serving case then runs once more with a plan, which must change no bit.
   kFresh,
-  kStale,    ///< The lengths change after the plan is made.
-  kGarbage,  ///< The plan's words are random.
+  kOfAnotherLayer,  ///< One that is plainly causal, and has one query head for each KV head.
+  kStale,           ///< The lengths change after the plan is made.
+  kGarbage,         ///< The plan's words are random.
 };
 
 /// One element of q, k or v.

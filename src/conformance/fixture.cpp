@@ -119,12 +119,6 @@ std::vector<Tensor*> Fixture::tensors_of(Problem& problem) {
   return tensors;
 }
 
-std::vector<Tensor*> Fixture::tensors_of(PlanProblem& problem) {
-  std::vector<Tensor*> tensors{&problem.plan, &problem.page_table, &problem.seqused_k};
-  if (problem.cu_seqlens_q) tensors.push_back(&*problem.cu_seqlens_q);
-  return tensors;
-}
-
 // NOLINTNEXTLINE(readability-make-member-function-const): it writes through `problem`'s pointers.
 void Fixture::poison_outputs() {
   const auto poison = [](const Tensor& tensor) {

@@ -43,13 +43,12 @@ class Fixture {
 
   // The tensors of these three point into `buffers`.
   Problem problem;
-  std::optional<PlanProblem> planning;  ///< It must run before `problem`.
+  std::optional<Problem> planning;  ///< `make_plan` must get it before the others run.
   std::vector<Retelling> retellings;
   std::vector<Buffer> buffers;
 
   /// Every tensor that `problem` has.
   static std::vector<Tensor*> tensors_of(Problem& problem);
-  static std::vector<Tensor*> tensors_of(PlanProblem& problem);
 
   /// Poisons the elements of out and lse again, and nothing between them.
   void poison_outputs();
@@ -82,6 +81,8 @@ class Fixture {
   void add_quantization();
   void spoil_unused_pages();
   void add_plan();
+  void fill_with_garbage(const Tensor& plan);
+  void change_lengths();
   void add_retellings();
   [[nodiscard]] Problem piece_of(int sequence, Range queries, const Tensor& numbers,
                                  bool packed) const;

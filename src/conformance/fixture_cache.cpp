@@ -7,8 +7,8 @@
 #include "conformance/fixture.hpp"
 #include "conformance/operands.hpp"
 #include "conformance/tensors.hpp"
+#include "core/call.hpp"
 #include "core/errors.hpp"
-#include "core/portable/prefix_plan.hpp"
 
 namespace onepass::conformance {
 namespace {
@@ -33,6 +33,21 @@ Tensor row_part(const Tensor& table, Index row, Index first, Index count) {
 
 int longest_of(const Lengths& lengths) {
   return (lengths.used.empty() ? 0 : std::ranges::max(lengths.used)) + lengths.padding;
+}
+
+Problem another_layer(const Problem& problem) {
+  const auto fewer_heads = [&](const Tensor& rows) {
+    return part_of(rows, rows.rank - 2, 0, heads_of(problem.k));
+  };
+  return {.q = fewer_heads(problem.q),
+          .k = problem.k,
+          .v = problem.v,
+          .out = fewer_heads(problem.out),
+          .cu_seqlens_q = problem.cu_seqlens_q,
+          .seqused_k = problem.seqused_k,
+          .cache = {.page_table = problem.cache.page_table},
+          .mask = {.causal = true},
+          .plan = problem.plan};
 }
 
 }  // namespace
@@ -158,28 +173,36 @@ void Fixture::add_quantization() {
 }
 
 void Fixture::add_plan() {
-  if (case_.plan == Planning::kNone || !problem.cache.page_table || !problem.seqused_k) return;
-  const int batch = static_cast<int>(case_.keys.used.size());
-  const Index words = PrefixPlan<int>::words(batch);
+  const bool is_optional = case_.plan == Planning::kNone;
+  if (is_optional && (!case_.name.starts_with("serving/") || !case_.cache.prefixes.empty())) return;
+  const Problem planless = problem;
+  const Index words = Call::plan_words(std::ssize(case_.queries.used));
   problem.plan = with_axes(allocate("plan", DType::kInt32, {1, 1, 1, words}, {}), {kDim});
-  if (case_.plan == Planning::kGarbage) {
-    // Most are plausible, since wild words alone would all be clamped to the same few.
-    std::vector<Index> garbage(words, 1);
-    for (Index i = 1; i < words; ++i) {
-      garbage[i] =
-          random_.pick<Index>({random_.between(0, batch), random_.between(0, batch),
-                               random_.between(-1, 2000), random_.pick({kLowest, kHighest})});
-    }
-    return write_indices(*problem.plan, garbage);
-  }
+  if (case_.plan == Planning::kGarbage) return fill_with_garbage(*problem.plan);
 
-  planning = {.plan = *problem.plan,
-              .page_table = part_of(*problem.cache.page_table, 0, 0, batch),
-              .page_size = case_.cache.page_size,
-              .seqused_k = *problem.seqused_k,
-              .cu_seqlens_q = problem.cu_seqlens_q,
-              .seqlen_q = tokens_of(problem.q)};
-  if (case_.plan != Planning::kStale) return;
+  planning = case_.plan == Planning::kOfAnotherLayer ? another_layer(problem) : problem;
+  if (case_.plan == Planning::kStale) return change_lengths();
+  if (is_optional) {
+    retellings.push_back({"A run with a plan", {std::exchange(problem, planless)}});
+  } else if (case_.sharers == 0) {
+    retellings.push_back({"A run without the plan", {planless}});
+  }
+}
+
+/// Most words are plausible, since wild ones alone would all be clamped to the same few.
+void Fixture::fill_with_garbage(const Tensor& plan) {
+  const int batch = static_cast<int>(case_.queries.used.size());
+  std::vector<Index> garbage(plan.shape[0]);
+  for (Index& word : garbage) {
+    word = random_.pick<Index>({random_.between(0, batch), random_.between(0, batch),
+                                random_.between(-1, 2000), random_.pick({kLowest, kHighest})});
+  }
+  garbage[kScheduleWords] = 1;  // There are groups.
+  write_indices(plan, garbage);
+}
+
+void Fixture::change_lengths() {
+  const int batch = static_cast<int>(case_.queries.used.size());
   // Sequences lose all their keys, or half, and the second gets every query row.
   std::vector<Index> lengths(batch);
   for (int i = 0; i < batch; ++i) lengths[i] = case_.keys.used[i] * (i % 3) / 2;

@@ -122,12 +122,25 @@ void add_variations(Cases& cases) {
     each.storage = Storage::kKvByDims;
   });
 
-  // With these the plan is valid, but must not be followed.
-  add("unused_with_window", base, [](Case& each) { each.mask.window_left = 300; });
-  add("unused_with_chunks", base, [](Case& each) { each.mask.chunk = 600; });
-  add("unused_with_top_left", base, [](Case& each) { each.mask.alignment = Alignment::kTopLeft; });
-  add("unused_with_left_padding", base, [](Case& each) { each.cache.left_padding = {0, 3, 40}; });
-  add("unused_with_invariance", beside_prefill(), [](Case& each) { each.batch_invariant = true; });
+  const auto borrowing = [](Case description) {
+    description.plan = Planning::kOfAnotherLayer;
+    return description;
+  };
+  add("of_other_heads", borrowing(base), [](Case& each) { each.heads = 6; });
+  add("of_other_heads_mixed", borrowing(beside_prefill()), [](Case& each) { each.heads = 6; });
+  // With these the plan's groups must not be followed.
+  add("unused_with_window", borrowing(base), [](Case& each) { each.mask.window_left = 300; });
+  add("unused_with_chunks", borrowing(base), [](Case& each) { each.mask.chunk = 600; });
+  add("unused_with_top_left", borrowing(base),
+      [](Case& each) { each.mask.alignment = Alignment::kTopLeft; });
+  add("unused_with_left_padding", borrowing(base),
+      [](Case& each) { each.cache.left_padding = {0, 3, 40}; });
+  add("unused_with_invariance", borrowing(beside_prefill()),
+      [](Case& each) { each.batch_invariant = true; });
+  add("made_with_window", base, [](Case& each) {
+    each.mask.window_left = 300;
+    each.sharers = 0;
+  });
 
   for (const Case& description : {base, beside_prefill()}) {
     const std::string kind = description.queries.packed ? "_mixed" : "_decode";

@@ -92,21 +92,24 @@ class Trial {
     return "The bad lengths were not refused.";
   }
 
-  std::string faults_in_planning(const PlanProblem& planning) {
+  std::string faults_in_planning(const Problem& planning) {
+    const Call call = validate(on_device(planning));
+    if (call.empty()) return {};
+    const Tensor words = planning.plan.value_or(Tensor{});
     Snapshot expected = fixture_.buffers;
     upload();
-    backend_.make_plan(validate_plan(on_device(planning)), {});
+    backend_.make_plan(call, {});
     download();
     // The plan has a buffer of its own, in which only the guard bands must stay as they were.
-    const std::size_t index = buffer_of(planning.plan);
-    std::memcpy(&expected[index].bytes[Buffer::kGuardBytes], planning.plan.data,
-                planning.plan.shape[0] * sizeof(int));
+    const std::size_t index = buffer_of(words);
+    std::memcpy(&expected[index].bytes[Buffer::kGuardBytes], words.data,
+                words.shape[0] * sizeof(int));
     std::string faults =
         labelled("Planning changed ", first_difference(expected, fixture_.buffers));
-    if (case_.plan != Planning::kFresh || case_.bad_lengths) return faults;
+    if (case_.plan == Planning::kStale || case_.bad_lengths) return faults;
 
-    const auto batch = static_cast<int>(planning.seqused_k.shape[0]);
-    const PrefixPlan plan(static_cast<const int*>(planning.plan.data), batch);
+    const int batch = call.batch.size;
+    const PrefixPlan plan(static_cast<const int*>(words.data) + kScheduleWords, batch);
     int sharers = 0;
     for (int i = 0; plan.has_groups() && i < batch; ++i) sharers += plan.group_of(i) >= 0 ? 1 : 0;
     if (sharers == case_.sharers) return faults;
@@ -133,8 +136,7 @@ class Trial {
     return std::ranges::find_if(fixture_.buffers, holds) - fixture_.buffers.begin();
   }
 
-  template <typename AnyProblem>
-  [[nodiscard]] AnyProblem on_device(AnyProblem problem) const {
+  [[nodiscard]] Problem on_device(Problem problem) const {
     for (Tensor* tensor : Fixture::tensors_of(problem)) {
       const std::size_t index = buffer_of(*tensor);
       tensor->data =

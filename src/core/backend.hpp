@@ -24,8 +24,8 @@ class Backend {
   [[nodiscard]] virtual std::size_t workspace_bytes(const Call& call) const = 0;
   virtual void forward(const Call& call, const Execution& execution) const = 0;
 
-  /// Fills `plan` for a paged batch, in order with the stream's work.
-  virtual void make_plan(const PlanCall& call, const Execution& execution) const = 0;
+  /// Fills `call.plan`, in order with the stream's work.
+  virtual void make_plan(const Call& call, const Execution& execution) const = 0;
 
   virtual void write_cache(int device, const CacheWrite& write,
                            const Execution& execution) const = 0;

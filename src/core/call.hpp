@@ -2,10 +2,10 @@
 #pragma once
 
 #include "core/portable/batch.hpp"
+#include "core/portable/prefix_plan.hpp"
 #include "core/portable/score_options.hpp"
 #include "core/portable/views.hpp"
 #include "core/portable/visibility.hpp"
-#include "onepass/plan.hpp"
 #include "onepass/problem.hpp"
 
 namespace onepass {
@@ -13,6 +13,9 @@ namespace onepass {
 constexpr int kMaxHeadDim = 512;
 /// The most query rows, counted over all heads. It keeps every count of work items inside an `int`.
 constexpr Offset kMaxQueryRows = Offset{1} << 30;
+/// A plan starts with this many words that are the back end's own. A `PrefixPlan` follows.
+constexpr int kScheduleWords = 110 * 1024;
+constexpr int kPlanAlignment = 16;  ///< In bytes.
 
 struct Call {
   Device device;
@@ -33,8 +36,17 @@ struct Call {
   HeadsView lse;  ///< Its data is null if LSE is not wanted.
   HeadsView qv;   ///< Its data is null if there is none.
   bool batch_invariant = false;
-  int max_seqlen_q = 0;       ///< A hint. 0: unknown.
-  const int* plan = nullptr;  ///< `PrefixPlan::words(batch.size)` words, or null.
+  int max_seqlen_q = 0;  ///< A hint. 0: unknown.
+  int* plan = nullptr;   ///< Null if none was given. Only `Backend::make_plan` writes to it.
+  /// There is a plan, and its groups hold for this layer.
+  bool may_share_prefixes = false;
+
+  static constexpr Offset plan_words(Offset sequences) {
+    return kScheduleWords + PrefixPlan<int>::words(sequences);
+  }
+
+  /// There must be a plan.
+  [[nodiscard]] int* prefix_plan() const { return plan + kScheduleWords; }
 
   /// Batch entries of the tensors that `sequences` describes.
   [[nodiscard]] int entries(const Sequences& sequences) const {
@@ -47,16 +59,8 @@ struct Call {
   }
 };
 
-/// A validated `PlanProblem`. Its batch has no heads, and may be empty.
-struct PlanCall {
-  Device device;
-  Batch batch;
-  int* plan = nullptr;
-};
-
 /// Throws `Error`, naming the argument and the rule, unless the problem is well formed. Lengths are
 /// read and checked too if they are on the CPU.
 Call validate(const Problem& problem);
-PlanCall validate_plan(const PlanProblem& problem);
 
 }  // namespace onepass

@@ -1,5 +1,5 @@
-// The rules of `Problem` and `PlanProblem`. This runs on each call, so it allocates only to build
-// an error.
+// The rules of `Problem`. This runs on each call, so it allocates only to build an error.
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <optional>
@@ -8,7 +8,6 @@
 #include "core/argument_views.hpp"
 #include "core/call.hpp"
 #include "core/errors.hpp"
-#include "core/portable/prefix_plan.hpp"
 #include "core/validate_batch.hpp"
 
 namespace onepass {
@@ -62,20 +61,12 @@ Visibility visibility_of(const Mask& mask, const KeyInterleave& interleave) {
           .rank = static_cast<int>(interleave.rank)};
 }
 
-int* plan_words_of(const Argument& plan, int sequences) {
-  plan.require_dtype(DType::kInt32);
-  plan.require_shape({PrefixPlan<int>::words(sequences)}, "(plan_words(batch))");
-  require(plan.size(-1) == 1 || plan.stride(-1) == 1, "plan must be dense, but has stride ",
-          plan.stride(-1));
-  return static_cast<int*>(plan.data());
-}
-
-/// A plan is made from the page table and the lengths alone. It assumes that sequence `i` reads row
-/// `i` from its start, and that a query sees every key before its sequence's first query.
-bool can_follow_plan(const Call& call) {
+/// Groups are found from the page table and the lengths alone. They assume that sequence `i` reads
+/// row `i` from its start, and that a query sees every key before its sequence's first query.
+bool may_share_prefixes(const Call& call) {
   const Sequences& keys = call.batch.keys;
   const Visibility& mask = call.visibility;
-  return !keys.batch_indices && !keys.left_padding && !call.batch.total_keys &&
+  return call.batch.pages && !keys.batch_indices && !keys.left_padding && !call.batch.total_keys &&
          mask.left == Visibility::kUnbounded && mask.chunk == 0 && !mask.top_left &&
          !call.batch_invariant;
 }
@@ -86,8 +77,10 @@ class Validator {
       : problem_(problem),
         device_(device_of("q", problem.q)),
         out_("out", problem.out, device_),
-        lse_(problem.lse ? std::optional(Argument("lse", *problem.lse, device_)) : std::nullopt),
-        input_{.device = device_, .outputs = {&out_, lse_ ? &*lse_ : nullptr}},
+        lse_(optional_argument("lse", problem.lse)),
+        plan_(optional_argument("plan", problem.plan)),
+        input_{.device = device_,
+               .outputs = {&out_, lse_ ? &*lse_ : nullptr, plan_ ? &*plan_ : nullptr}},
         q_(input_("q", problem.q)),
         k_(input_("k", problem.k)),
         v_(input_("v", problem.v)) {}
@@ -124,15 +117,19 @@ class Validator {
               .qv = problem_.qv ? qv_view(input_("qv", *problem_.qv)) : HeadsView{},
               .batch_invariant = problem_.batch_invariant,
               .max_seqlen_q = static_cast<int>(lesser<Offset>(problem_.max_seqlen_q, kMaxTokens))};
-    if (problem_.plan) {
-      require(problem_.cache.page_table.has_value(), "plan needs a page_table");
-      const int* words = plan_words_of(input_("plan", *problem_.plan), batch.size);
-      if (can_follow_plan(call)) call.plan = words;
+    if (plan_) {
+      call.plan = plan_words(*plan_, batch.size);
+      call.may_share_prefixes = may_share_prefixes(call);
     }
     return call;
   }
 
  private:
+  [[nodiscard]] std::optional<Argument> optional_argument(
+      const char* name, const std::optional<Tensor>& tensor) const {
+    return tensor ? std::optional(Argument(name, *tensor, device_)) : std::nullopt;
+  }
+
   [[nodiscard]] ScoreOptions score_options(const Batch& batch, int product_dims) const {
     ScoreOptions options{
         .scale = problem_.scale.value_or(static_cast<float>(1 / std::sqrt(product_dims))),
@@ -198,10 +195,22 @@ class Validator {
     return view;
   }
 
+  [[nodiscard]] int* plan_words(const Argument& plan, int sequences) const {
+    plan.require_dtype(DType::kInt32);
+    plan.require_shape({Call::plan_words(sequences)}, "(plan_words(batch))");
+    require(plan.stride(-1) == 1, "plan must be dense, but has stride ", plan.stride(-1));
+    require(std::bit_cast<std::uintptr_t>(plan.data()) % kPlanAlignment == 0,
+            "plan's address must be a multiple of ", kPlanAlignment, " bytes");
+    plan.require_apart_from(out_);
+    if (lse_) plan.require_apart_from(*lse_);
+    return static_cast<int*>(plan.data());
+  }
+
   const Problem& problem_;
   Device device_;
   Argument out_;
   std::optional<Argument> lse_;
+  std::optional<Argument> plan_;
   Inputs input_;
   Argument q_;
   Argument k_;
@@ -211,13 +220,5 @@ class Validator {
 }  // namespace
 
 Call validate(const Problem& problem) { return Validator(problem).call(); }
-
-PlanCall validate_plan(const PlanProblem& problem) {
-  const Device device = device_of("page_table", problem.page_table);
-  const Argument plan("plan", problem.plan, device, "page_table");
-  const Batch batch =
-      validate_batch(problem, {.device = device, .leader = "page_table", .outputs = {&plan}});
-  return {.device = device, .batch = batch, .plan = plan_words_of(plan, batch.size)};
-}
 
 }  // namespace onepass

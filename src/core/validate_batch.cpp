@@ -115,27 +115,4 @@ Batch validate_batch(const Problem& problem, const Inputs& input, const Argument
   return batch;
 }
 
-Batch validate_batch(const PlanProblem& problem, const Inputs& input) {
-  const Argument table = input("page_table", problem.page_table);
-  // The search compares page numbers and follows none, so the size of the cache does not matter.
-  const Pages pages = pages_of(table, problem.page_size, kMaxQueryRows);
-  const Cut keys = paged_cut(table, pages);
-  Batch batch{.size = keys.count, .keys = keys.sequences, .pages = pages};
-  batch.keys.used = per_sequence(input, kKeys.used, problem.seqused_k, batch.size);
-  if (problem.cu_seqlens_q) {
-    const Cut queries = packed_cut(input(kQueries.starts, *problem.cu_seqlens_q), kMaxTokens);
-    require_same_batch(table.name(), batch.size, kQueries.starts, queries.count);
-    batch.queries = queries.sequences;
-  } else {
-    require(0 <= problem.seqlen_q && problem.seqlen_q <= kMaxTokens, "seqlen_q (", problem.seqlen_q,
-            ") must be from 0 to ", kMaxTokens);
-    batch.queries = {.tokens = static_cast<int>(problem.seqlen_q), .entries = batch.size};
-  }
-  if (input.are_readable()) {
-    require_lengths_in_range(kQueries, batch.queries, batch.size);
-    require_lengths_in_range(kKeys, batch.keys, batch.size);
-  }
-  return batch;
-}
-
 }  // namespace onepass

@@ -4,7 +4,6 @@
 #include "core/argument.hpp"
 #include "core/portable/batch.hpp"
 #include "core/portable/visibility.hpp"
-#include "onepass/plan.hpp"
 #include "onepass/problem.hpp"
 
 namespace onepass {
@@ -12,7 +11,5 @@ namespace onepass {
 /// On the CPU, this also checks every length and index, and every page that a query sees.
 Batch validate_batch(const Problem& problem, const Inputs& input, const Argument& q,
                      const Argument& k, const Visibility& visibility);
-
-Batch validate_batch(const PlanProblem& problem, const Inputs& input);
 
 }  // namespace onepass

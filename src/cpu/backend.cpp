@@ -132,9 +132,10 @@ class CpuBackend final : public Backend {
     }
   }
 
-  void make_plan(const PlanCall& call, const Execution& /*execution*/) const override {
-    PrefixPlan(call.plan, call.batch.size).set_has_groups(false);  // The batch may be empty.
-    const PrefixSearch search(call.batch, call.plan);
+  void make_plan(const Call& call, const Execution& /*execution*/) const override {
+    PrefixPlan(call.prefix_plan(), call.batch.size).set_has_groups(false);
+    if (!call.may_share_prefixes) return;
+    const PrefixSearch search(call.batch, call.prefix_plan());
     OneThread team;
     for (int sequence = 0; sequence < call.batch.size; ++sequence) search.choose(sequence, team);
     for (int sequence = 0; sequence < call.batch.size; ++sequence) search.join(sequence, team);

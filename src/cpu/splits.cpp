@@ -39,8 +39,9 @@ Splits::Splits(const Call& call) : call_(call) {
 
 /// Checking the pages costs little here, so a stale plan only loses time.
 std::vector<Splits::Readers> Splits::planned_groups() const {
+  if (!call_.may_share_prefixes) return {};
   const Batch& batch = call_.batch;
-  const PrefixPlan plan(call_.plan, batch.size);
+  const PrefixPlan plan(call_.prefix_plan(), batch.size);
   if (!plan.has_groups()) return {};
   std::vector<Readers> groups(batch.size);
   for (int i = 0; i < batch.size; ++i) {

@@ -67,7 +67,8 @@ class CudaBackend final : public Backend {
     cuda::forward(gpu, call, execution);
   }
 
-  void make_plan(const PlanCall& call, const Execution& execution) const override {
+  void make_plan(const Call& call, const Execution& execution) const override {
+    require_supported(call.dtype);
     Gpu& gpu = Gpu::at(call.device.index);
     const Gpu::Scope scope(gpu);
     cuda::make_plan(gpu, call, execution);

@@ -18,7 +18,7 @@ class Gpu;
 /// `gpu`'s context must be current.
 void forward(Gpu& gpu, const Call& call, const Execution& execution);
 
-void make_plan(Gpu& gpu, const PlanCall& call, const Execution& execution);
+void make_plan(Gpu& gpu, const Call& call, const Execution& execution);
 
 /// Every kernel that `forward` may launch on sm_90a for layers of this kind.
 [[nodiscard]] std::vector<KernelSource> forward_kernels(const LayerKind& layer);

@@ -100,20 +100,15 @@ TEST(CApi, MakesTheSamePlan) {
                            .cache = {.page_size = 16, .prefixes = {{608, {0, 1, 2}}}},
                            .plan = Planning::kFresh};
     const Fixture fixture(description);
-    const PlanProblem planning = fixture.planning.value_or(PlanProblem{});
     std::int64_t count = 0;
     ASSERT_EQ(onepass_plan_words(3, &count), ONEPASS_OK);
     std::vector<int> words(count, -1);
-    onepass_plan_problem problem{.plan = to_c(planning.plan),
-                                 .page_table = to_c(planning.page_table),
-                                 .page_size = 16,
-                                 .seqused_k = to_c(planning.seqused_k),
-                                 .cu_seqlens_q = to_c(planning.cu_seqlens_q),
-                                 .seqlen_q = planning.seqlen_q == 1 ? 0 : planning.seqlen_q};
+    onepass_problem problem = tensors_to_c(fixture.problem);
     problem.plan.data = words.data();
     ASSERT_EQ(onepass_make_plan(&problem, nullptr), ONEPASS_OK) << onepass_last_error();
-    make_plan(planning);
-    EXPECT_THAT(words, testing::ElementsAreArray(static_cast<int*>(planning.plan.data), count));
+    make_plan(fixture.problem);
+    const int* expected = static_cast<int*>(fixture.problem.plan.value_or(Tensor{}).data);
+    EXPECT_THAT(words, testing::ElementsAreArray(expected, count));
     expect_refused(onepass_plan_words(-1, &count), "batch (-1)");
   }
   expect_refused(onepass_make_plan(nullptr, nullptr), "problem must not be NULL");

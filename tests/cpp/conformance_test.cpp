@@ -107,7 +107,7 @@ class Faulty final : public Backend {
   [[nodiscard]] BackendInfo info() const override { return cpu::backend().info(); }
   [[nodiscard]] std::size_t workspace_bytes(const Call& /*call*/) const override { return 0; }
   void forward(const Call& call, const Execution& /*execution*/) const override { forward_(call); }
-  void make_plan(const PlanCall& call, const Execution& execution) const override {
+  void make_plan(const Call& call, const Execution& execution) const override {
     cpu::backend().make_plan(call, execution);
   }
   void write_cache(int device, const CacheWrite& write, const Execution& execution) const override {

@@ -72,7 +72,7 @@ Case sharing_2048_keys(Planning plan) {
 TEST(Cpu, ReadsASharedPrefixOnceForEachKvHead) {
   const Case description = sharing_2048_keys(Planning::kFresh);
   const Fixture fixture(description);
-  make_plan(fixture.planning.value_or(PlanProblem{}));
+  make_plan(fixture.planning.value_or(Problem{}));
   const Call call = validate(fixture.problem);
   const cpu::Splits splits(call);
   int keys_read = 0;

@@ -47,20 +47,30 @@ struct Step {
   }
 
   [[nodiscard]] int queries(int sequence) const { return starts[sequence + 1] - starts[sequence]; }
-  [[nodiscard]] PrefixPlan<const int> plan() const { return {words.data(), batch}; }
+  [[nodiscard]] PrefixPlan<const int> plan() const { return {&words[kScheduleWords], batch}; }
 
-  PlanProblem problem() {
-    return {.plan = vector_of(words),
-            .page_table = {.data = table.data(),
-                           .dtype = DType::kInt32,
-                           .rank = 2,
-                           .shape = {batch, width},
-                           .strides = {width, 1}},
-            .page_size = page_size,
+  /// Planning looks at no row of q, k, v or out, so one float stands for each.
+  Problem problem() {
+    const auto rows = [](float& value, int rank, Tensor::Extents shape) {
+      return Tensor{.data = &value, .rank = rank, .shape = shape, .strides = {1, 1, 1, 1}};
+    };
+    const Tensor cache = rows(input, 4, {std::ssize(table), page_size, 1, 1});
+    return {.q = rows(input, 3, {starts.back(), 1, 1}),
+            .k = cache,
+            .v = cache,
+            .out = rows(output, 3, {starts.back(), 1, 1}),
+            .cu_seqlens_q = vector_of(starts),
             .seqused_k = vector_of(lengths),
-            .cu_seqlens_q = vector_of(starts)};
+            .cache = {.page_table = Tensor{.data = table.data(),
+                                           .dtype = DType::kInt32,
+                                           .rank = 2,
+                                           .shape = {batch, width},
+                                           .strides = {width, 1}}},
+            .plan = vector_of(words)};
   }
 
+  float input = 0;
+  float output = 0;
   int batch;
   int page_size;
   int width;
@@ -82,6 +92,7 @@ Step random_step(int seed) {
     step.lengths[i] = random.between(0, Step::kLongest);
     step.starts[i + 1] = step.starts[i] + random.pick({0, 1, 1, 1, 1, 4, 8, 9});
   }
+  ++step.starts.back();  // A call without queries is not planned.
   return step;
 }
 
@@ -144,9 +155,14 @@ TEST(PrefixSearch, FindsAllOfEachOfSeveralPrefixes) {
   }
 }
 
-TEST(PrefixSearch, LeavesNoGroupInAnEmptyBatch) {
-  Step step(0, 16);
-  make_plan(step.problem());
+TEST(PrefixSearch, LeavesNoGroupForALayerWithAWindow) {
+  Step step(2, 16);
+  step.share(1, 0, {.end = step.width});
+  Problem problem = step.problem();
+  make_plan(problem);
+  EXPECT_TRUE(step.plan().has_groups());
+  problem.mask.window_left = 100;
+  make_plan(problem);
   EXPECT_FALSE(step.plan().has_groups());
 }
 
@@ -181,8 +197,8 @@ TEST(PrefixSearch, GivesATeamTheSamePlanAsOneThread) {
     make_plan(alone.problem());
 
     Step together = random_step(seed);
-    const PlanCall call = validate_plan(together.problem());
-    const PrefixSearch search(call.batch, call.plan);
+    const Call call = validate(together.problem());
+    const PrefixSearch search(call.batch, call.prefix_plan());
     std::vector<int> board(TeamMate::kSize);
     std::barrier<> meeting(TeamMate::kSize);
     std::vector<std::jthread> threads(TeamMate::kSize);

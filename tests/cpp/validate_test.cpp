@@ -193,12 +193,9 @@ TEST(Validation, RefusesWrongPages) {
           {"page_table[0, 2] (6) must be one of k's 6 pages",
            [](Problem& p) { integers(*p.cache.page_table)[2] = 6; }},
           {"page_table[1, 0] (-1)", [](Problem& p) { integers(*p.cache.page_table)[3] = -1; }},
-          {"plan needs a page_table",
-           [](Problem& p) {
-             p.cache = {};
-             p.seqused_k.reset();
-             p.k.shape[0] = p.v.shape[0] = 2;
-           }},
+          {"plan's address must be a multiple of 16 bytes",
+           [](Problem& p) { p.plan->data = integers(*p.plan) + 1; }},
+          {"plan must not share memory with out", [](Problem& p) { p.plan->data = p.out.data; }},
           {"which is (plan_words(batch))", [](Problem& p) { --p.plan->shape[0]; }},
           {"plan must be int32", [](Problem& p) { p.plan->dtype = DType::kInt64; }},
           {"plan must be dense", [](Problem& p) { p.plan->strides[0] = 0; }},
@@ -277,51 +274,53 @@ TEST(Validation, RefusesWrongScales) {
       });
 }
 
-TEST(Validation, RefusesAWrongPlanProblem) {
-  const std::pair<const char*, void (*)(PlanProblem&)> mistakes[] = {
-      {"which is (plan_words(batch))", [](PlanProblem& p) { ++p.plan.shape[0]; }},
-      {"the page size (0)", [](PlanProblem& p) { p.page_size = 0; }},
-      {"seqlen_q (-1)", [](PlanProblem& p) { p.seqlen_q = -1; }},
-      {"seqused_k must have shape (2)", [](PlanProblem& p) { p.seqused_k.shape[0] = 3; }},
-      {"seqused_k[0] (9) must be from 0 to the sequence's 6",
-       [](PlanProblem& p) { p.page_size = 2; }},
-      {"but cu_seqlens_q has a batch of 1", [](PlanProblem& p) { p.cu_seqlens_q = p.seqused_k; }},
-      {"plan is on cuda:0 but page_table is on cpu",
-       [](PlanProblem& p) { p.plan.device.kind = DeviceKind::kCuda; }},
+TEST(Validation, RefusesToPlanAWrongProblem) {
+  const std::pair<const char*, void (*)(Problem&)> mistakes[] = {
+      {"plan is needed", [](Problem& p) { p.plan.reset(); }},
+      {"which is (plan_words(batch))", [](Problem& p) { ++p.plan->shape[0]; }},
+      {"seqused_k must have shape (2)", [](Problem& p) { p.seqused_k->shape[0] = 3; }},
+      {"plan is on cuda:0 but q is on cpu",
+       [](Problem& p) { p.plan->device.kind = DeviceKind::kCuda; }},
       {"plan must not share memory with seqused_k",
-       [](PlanProblem& p) { p.seqused_k.data = p.plan.data; }},
+       [](Problem& p) { p.seqused_k->data = p.plan->data; }},
   };
   const Case description = paged_case();
   const Fixture fixture(description);
   for (const auto& [message, make] : mistakes) {
-    PlanProblem problem = *fixture.planning;
+    Problem problem = fixture.problem;
     make(problem);
     EXPECT_THAT([&] { make_plan(problem); },
                 testing::ThrowsMessage<Error>(testing::HasSubstr(message)));
   }
-  EXPECT_EQ(*integers(*fixture.problem.plan), -1);
+  EXPECT_EQ(integers(*fixture.problem.plan)[kScheduleWords], -1);
 }
 
-TEST(Validation, KeepsAPlanOnlyWhereItHolds) {
+TEST(Validation, SharesPrefixesOnlyWhereThePlanHolds) {
   const Case description = paged_case();
-  const auto keeps_plan = [&](void (*change)(Problem&, const Tensor& zeros)) {
+  const auto may_share = [&](void (*change)(Problem&, const Tensor& zeros)) {
     Fixture fixture(description);
     int numbers[2] = {};
     change(fixture.problem,
            {.data = numbers, .dtype = DType::kInt32, .rank = 1, .shape = {2}, .strides = {1}});
-    return validate(fixture.problem).plan != nullptr;
+    return validate(fixture.problem).may_share_prefixes;
   };
-  EXPECT_TRUE(keeps_plan([](Problem& p, const Tensor&) { p.mask.causal = true; }));
-  EXPECT_TRUE(keeps_plan([](Problem& p, const Tensor&) { p.mask.window_right = 3; }));
-  EXPECT_FALSE(keeps_plan([](Problem& p, const Tensor&) { p.mask.window_left = 3; }));
-  EXPECT_FALSE(keeps_plan([](Problem& p, const Tensor&) { p.mask.chunk = 3; }));
+  EXPECT_TRUE(may_share([](Problem& p, const Tensor&) { p.mask.causal = true; }));
+  EXPECT_TRUE(may_share([](Problem& p, const Tensor&) { p.mask.window_right = 3; }));
+  EXPECT_FALSE(may_share([](Problem& p, const Tensor&) { p.mask.window_left = 3; }));
+  EXPECT_FALSE(may_share([](Problem& p, const Tensor&) { p.mask.chunk = 3; }));
   EXPECT_FALSE(
-      keeps_plan([](Problem& p, const Tensor&) { p.mask.alignment = Alignment::kTopLeft; }));
-  EXPECT_FALSE(keeps_plan([](Problem& p, const Tensor&) { p.batch_invariant = true; }));
-  EXPECT_FALSE(keeps_plan([](Problem& p, const Tensor& zeros) { p.cache.batch_indices = zeros; }));
-  EXPECT_FALSE(keeps_plan([](Problem& p, const Tensor& zeros) { p.cache.left_padding = zeros; }));
+      may_share([](Problem& p, const Tensor&) { p.mask.alignment = Alignment::kTopLeft; }));
+  EXPECT_FALSE(may_share([](Problem& p, const Tensor&) { p.plan.reset(); }));
+  EXPECT_FALSE(may_share([](Problem& p, const Tensor&) {
+    p.cache = {};
+    p.seqused_k.reset();
+    p.k.shape[0] = p.v.shape[0] = 2;
+  }));
+  EXPECT_FALSE(may_share([](Problem& p, const Tensor&) { p.batch_invariant = true; }));
+  EXPECT_FALSE(may_share([](Problem& p, const Tensor& zeros) { p.cache.batch_indices = zeros; }));
+  EXPECT_FALSE(may_share([](Problem& p, const Tensor& zeros) { p.cache.left_padding = zeros; }));
   EXPECT_FALSE(
-      keeps_plan([](Problem& p, const Tensor&) { p.interleave.total_seqused_k = p.seqused_k; }));
+      may_share([](Problem& p, const Tensor&) { p.interleave.total_seqused_k = p.seqused_k; }));
 }
 // NOLINTEND(bugprone-unchecked-optional-access)
 

@@ -74,8 +74,7 @@ class PagedBatch:
         return self
 
     def plan(self, **options):
-        table, used, bounds = map(self.options.get, ["page_table", "seqused_k", "cu_seqlens_q"])
-        return onepass.plan(table, used, self.page, cu_seqlens_q=bounds, **options)
+        return onepass.plan(self.q, self.k, self.v, **(self.options | options))
 
     def attention(self, **options):
         return onepass.attention(self.q, self.k, self.v, **(self.options | options))

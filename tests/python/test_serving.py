@@ -98,6 +98,14 @@ def test_a_plan_with_shared_prefixes_may_be_made_again_in_place(device):
     apart.assert_accurate(apart.attention(plan=plan))
 
 
+def test_a_plan_needs_no_pages_and_no_queries(device):
+    q, k, v = qkv(device, (3, 1), (3, 2000), (8, 2), (128, 128))
+    used = integers([2000, 3, 700], device)
+    plan = onepass.plan(q.new_empty(()).expand_as(q), k, v, seqused_k=used)
+    planned = onepass.attention(q, k, v, seqused_k=used, plan=plan)
+    assert torch.equal(planned, onepass.attention(q, k, v, seqused_k=used))
+
+
 def test_invariant_rows_ignore_their_batch_mates(device):
     batch = PagedBatch(device, [1, 10], [19802, 10], heads=(14, 2))
 
@@ -143,8 +151,8 @@ def test_numpy_gives_pytorchs_bits(kind):
     if kind == "float8":
         batch.q = batch.q.to(FLOAT8)
     options = {name: as_numpy(value) for name, value in batch.options.items()}
-    plan = onepass.plan(options["page_table"], options["seqused_k"], 16)
-    out = onepass.attention(*map(as_numpy, (batch.q, batch.k, batch.v)), **options, plan=plan)
+    q, k, v = map(as_numpy, (batch.q, batch.k, batch.v))
+    out = onepass.attention(q, k, v, **options, plan=onepass.plan(q, k, v, **options))
     np.testing.assert_array_equal(out, as_numpy(batch.attention(plan=batch.plan())), strict=True)
 
 
@@ -197,19 +205,19 @@ def test_pages_and_lengths_on_the_cpu_are_checked(name, values):
 @pytest.mark.parametrize(
     ("kind", "message", "change"),
     [
-        (TypeError, "page_table must be a numpy.ndarray or", {"page_table": [[0]]}),
+        (TypeError, "q must be a numpy.ndarray or", {"q": [[0]]}),
         (TypeError, "seqused_k must be a torch.Tensor", {"seqused_k": 16}),
-        (TypeError, "page_size must be an integer", {"page_size": 16.0}),
-        (ValueError, "page size", {"page_size": 0}),
-        (ValueError, "seqlen_q", {"seqlen_q": -1}),
+        (TypeError, "unexpected keyword argument 'page_size'", {"page_size": 16}),
+        (ValueError, r"q must be \(tokens, heads, dim\)", {"q": torch.tensor(1).bfloat16()}),
+        (ValueError, "cu_seqlens_q must have batch", {"cu_seqlens_q": integers([], "cpu")}),
         (ValueError, "seqused_k", {"seqused_k": torch.tensor(16)}),
         (ValueError, "plan must have shape", {"out": integers([0], "cpu")}),
     ],
 )
 def test_a_plan_refuses(kind, message, change):
-    arguments = {"page_table": integers([[0]], "cpu"), "seqused_k": integers([16], "cpu")}
+    batch = PagedBatch("cpu", [1], [16])
     with pytest.raises(kind, match=message):
-        onepass.plan(**arguments | {"page_size": 16} | change)
+        onepass.plan(**{"q": batch.q, "k": batch.k, "v": batch.v} | batch.options | change)
 
 
 def test_the_example_runs():

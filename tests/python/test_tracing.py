@@ -48,8 +48,7 @@ def test_compiled_call_fills_out():
 
 
 def serving_step(q, k, v, options, max_seqlen_q):
-    table, used, bounds = options["page_table"], options["seqused_k"], options["cu_seqlens_q"]
-    plan = onepass.plan(table, used, 16, cu_seqlens_q=bounds)
+    plan = onepass.plan(torch.empty_like(q), k, v, **options, max_seqlen_q=max_seqlen_q)
     return onepass.attention(q, k, v, **options, plan=plan, max_seqlen_q=max_seqlen_q)
 
 

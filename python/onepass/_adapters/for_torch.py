@@ -89,14 +89,15 @@ def attention(
 
 
 def plan(
-    page_table: Tensor, seqused_k: Tensor, page_size: int, cu_seqlens_q: Tensor | None,
-    seqlen_q: int, out: Tensor | None,
+    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, alibi_slopes: Tensor | None,
+    sinks: Tensor | None, metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
+    out: Tensor | None,
 ) -> Any:  # fmt: skip
     if is_traced():
         from onepass._adapters.torch_operator import traced_plan
 
-        return traced_plan(page_table, seqused_k, page_size, cu_seqlens_q, seqlen_q, out)
-    return _native.plan(FRAMEWORK, page_table, seqused_k, page_size, cu_seqlens_q, seqlen_q, out)
+        return traced_plan(q, k, v, qv, alibi_slopes, sinks, metadata, settings, out)
+    return _native.plan(FRAMEWORK, q, k, v, qv, alibi_slopes, sinks, metadata, settings, out)
 
 
 def _refuse_any_gradient(name: str, tensors: Sequence[object]) -> None:

@@ -1,6 +1,5 @@
 """`torch.ops.onepass.attention` and `.plan`, which stand for those calls in a traced graph."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +7,37 @@ from torch import Tensor
 
 from onepass import _native
 from onepass._adapters.for_torch import FRAMEWORK
+
+# What both operators end with: `_flattened`'s result.
+_OPTIONS = (
+    "Tensor? qv, Tensor? alibi_slopes, Tensor? sinks, Tensor[] arrays, SymInt[] given, "
+    "bool causal, str align, SymInt? left, SymInt? right, SymInt? chunk, float? scale, "
+    "float? softcap, SymInt cp_world_size, SymInt cp_rank, bool batch_invariant, "
+    "SymInt? max_seqlen_q"
+)
+
+
+def _flattened(
+    qv: Tensor | None, alibi_slopes: Tensor | None, sinks: Tensor | None,
+    metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
+) -> tuple[Any, ...]:  # fmt: skip
+    """The options of a native call, in types that an operator takes."""
+    causal, align, window, *others, max_seqlen_q = settings
+    left, right = (None, None) if window is None else window
+    hint = None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q
+    # `torch.jit.trace` takes no list that holds None or a bool.
+    arrays = [array for array in metadata if array is not None]
+    given = [int(array is not None) for array in metadata]
+    return qv, alibi_slopes, sinks, arrays, given, causal, align, left, right, *others, hint
+
+
+def _unflattened(
+    options: tuple[Any, ...],
+) -> tuple[Any, Any, Any, tuple[Any, ...], tuple[Any, ...]]:
+    qv, alibi_slopes, sinks, arrays, given, causal, align, left, right, *others = options
+    remaining = iter(arrays)
+    metadata = tuple(next(remaining) if is_given else None for is_given in given)
+    return qv, alibi_slopes, sinks, metadata, (causal, align, (left, right), *others)
 
 
 def _new_out(q: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
@@ -24,24 +54,17 @@ def filled(out: Tensor | None, result: Tensor) -> Tensor:
     return out.copy_(result)
 
 
-@torch.library.custom_op("onepass::attention", mutates_args=())
+@torch.library.custom_op(
+    "onepass::attention",
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, ScalarType out_dtype, bool return_lse, {_OPTIONS})"
+    " -> (Tensor, Tensor)",
+)
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype, return_lse: bool, qv: Tensor | None,
-    alibi_slopes: Tensor | None, sinks: Tensor | None, arrays: Sequence[Tensor],
-    given: Sequence[int], causal: bool, align: str, left: int | None, right: int | None,
-    chunk: int | None, scale: float | None, softcap: float | None, cp_world_size: int, cp_rank: int,
-    batch_invariant: bool, max_seqlen_q: int | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    settings = (
-        causal, align, (left, right), chunk, scale, softcap, cp_world_size, cp_rank,
-        batch_invariant, max_seqlen_q,
-    )  # fmt: skip
-    remaining = iter(arrays)
-    metadata = tuple(next(remaining) if is_given else None for is_given in given)
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype, return_lse: bool, *options: Any
+) -> tuple[Tensor, Tensor]:
     out = _new_out(q, v, out_dtype)
-    result = _native.attention(
-        FRAMEWORK, q, k, v, qv, alibi_slopes, sinks, metadata, settings, out, return_lse
-    )
+    result = _native.attention(FRAMEWORK, q, k, v, *_unflattened(options), out, return_lse)
     # An operator's results are fixed in number, so an empty tensor stands for no LSE.
     return out, result[1] if return_lse else q.new_empty(0, dtype=torch.float32)
 
@@ -60,44 +83,35 @@ def traced_attention(
     sinks: Tensor | None, metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
     out: Tensor | None, return_lse: bool,
 ) -> Any:  # fmt: skip
-    causal, align, window, *others, max_seqlen_q = settings
-    left, right = (None, None) if window is None else window
-    hint = None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q
     out_dtype = q.dtype
     if out_dtype == torch.float8_e4m3fn:
         out_dtype = torch.bfloat16 if out is None else out.dtype
-    # `torch.jit.trace` takes no list that holds None or a bool.
-    arrays = [array for array in metadata if array is not None]
-    given = [int(array is not None) for array in metadata]
-    result, lse = _attention(
-        q, k, v, out_dtype, return_lse, qv, alibi_slopes, sinks, arrays, given, causal, align,
-        left, right, *others, hint,
-    )  # fmt: skip
+    options = _flattened(qv, alibi_slopes, sinks, metadata, settings)
+    result, lse = _attention(q, k, v, out_dtype, return_lse, *options)
     result = filled(out, result)
     return (result, lse) if return_lse else result
 
 
-@torch.library.custom_op("onepass::plan", mutates_args=())
-def _plan(
-    page_table: Tensor, seqused_k: Tensor, page_size: int, cu_seqlens_q: Tensor | None,
-    seqlen_q: int,
-) -> Tensor:  # fmt: skip
-    result: Tensor = _native.plan(
-        FRAMEWORK, page_table, seqused_k, page_size, cu_seqlens_q, seqlen_q, None
-    )
+@torch.library.custom_op(
+    "onepass::plan", mutates_args=(), schema=f"(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> Tensor"
+)
+def _plan(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+    result: Tensor = _native.plan(FRAMEWORK, q, k, v, *_unflattened(options), None)
     return result
 
 
 @_plan.register_fake
-def _plan_shape(page_table: Tensor, seqused_k: Tensor, *options: object) -> Tensor:
+def _plan_shape(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+    *_, (cu_seqlens_q, *_), _ = _unflattened(options)
+    batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
     # The size is linear in the batch, which must stay a symbol here.
     header = _native.plan_words(0)
-    words = header + (_native.plan_words(1) - header) * seqused_k.shape[0]
-    return page_table.new_empty(words, dtype=torch.int32)
+    return q.new_empty(header + (_native.plan_words(1) - header) * batch, dtype=torch.int32)
 
 
 def traced_plan(
-    page_table: Tensor, seqused_k: Tensor, page_size: int, cu_seqlens_q: Tensor | None,
-    seqlen_q: int, out: Tensor | None,
+    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, alibi_slopes: Tensor | None,
+    sinks: Tensor | None, metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
+    out: Tensor | None,
 ) -> Tensor:  # fmt: skip
-    return filled(out, _plan(page_table, seqused_k, page_size, cu_seqlens_q, seqlen_q))
+    return filled(out, _plan(q, k, v, *_flattened(qv, alibi_slopes, sinks, metadata, settings)))
