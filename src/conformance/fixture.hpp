@@ -44,14 +44,13 @@ class Fixture {
 
   // The tensors of these point into `buffers`.
   Problem problem;
-  std::optional<PlanProblem> planning;  ///< It must run before `problem`.
+  std::optional<Problem> planning;  ///< `make_plan` must get it before the others run.
   std::vector<Retelling> retellings;
   std::optional<BackwardProblem> backward;  ///< If there is one, it runs in the place of `problem`.
   std::vector<Buffer> buffers;
 
   /// Every tensor that `problem` has.
   static std::vector<Tensor*> tensors_of(Problem& problem);
-  static std::vector<Tensor*> tensors_of(PlanProblem& problem);
   static std::vector<Tensor*> tensors_of(BackwardProblem& problem);
 
   /// Poisons the elements of the outputs again, and nothing between them.
@@ -90,6 +89,8 @@ class Fixture {
   void add_quantization();
   void spoil_unused_pages();
   void add_plan();
+  void fill_with_garbage(const Tensor& plan);
+  void change_lengths();
   void add_retellings();
   [[nodiscard]] Problem piece_of(int sequence, Range queries, const Tensor& numbers,
                                  bool packed) const;

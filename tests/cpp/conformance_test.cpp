@@ -67,7 +67,7 @@ TEST_P(EveryDevice, PassesTheConformanceSuite) {
     if (is_large && target.device == Device{} && target.backend != &cpu::backend()) continue;
     const bool is_served =
         testing::Value(dtypes, testing::Contains(description.dtype)) &&
-        !(target.device.kind == DeviceKind::kCuda && is_beyond_cuda(description));
+        (target.device.kind != DeviceKind::kCuda || !is_beyond_cuda(description));
     const CheckResult result = run(description.name, *target.backend, target.device);
     EXPECT_EQ(result.verdict, is_served ? Verdict::kPassed : Verdict::kSkipped)
         << description.name << ": " << result.detail;
@@ -111,7 +111,7 @@ class Faulty final : public Backend {
   [[nodiscard]] BackendInfo info() const override { return cpu::backend().info(); }
   [[nodiscard]] std::size_t workspace_bytes(const Call& /*call*/) const override { return 0; }
   void forward(const Call& call, const Execution& /*execution*/) const override { forward_(call); }
-  void make_plan(const PlanCall& call, const Execution& execution) const override {
+  void make_plan(const Call& call, const Execution& execution) const override {
     cpu::backend().make_plan(call, execution);
   }
   void write_cache(int device, const CacheWrite& write, const Execution& execution) const override {
