@@ -77,7 +77,7 @@ def large_plan_microseconds(device: str) -> dict[str, float]:
     times = {}
     queries, keys = (1,) * PLANNED_SEQUENCES, (PLANNED_KEYS,) * PLANNED_SEQUENCES
     for name, shared in (("no shared prefix", 0), ("a shared prefix", 4096)):
-        batch = Workload(name, "plan", queries, keys, 4, 1, 64, 64, page=16, shared_prefix=shared)
+        batch = Workload(name, "plan", queries, keys, 4, 1, 8, 8, page=16, shared_prefix=shared)
         times[name] = plan_microseconds(our_plan(batch), random_inputs(batch, device))
     return times
 

@@ -58,7 +58,7 @@ void add_groups(Cases& cases) {
        sharing(
            {.used = {1, 3, 2, 1}, .packed = true, .padding = 2, .rows_before = 1, .rows_after = 9},
            {prefix(512, 0, 4)}, 4)},
-      {"seqused_q", sharing(cached({1, 4, 0, 2}), {prefix(528, 0, 4)}, 4)},
+      {"seqused_q", sharing(cached({1, 4, 0, 2}), {prefix(528, 0, 4)}, 3)},
   };
   for (const auto& [name, description] : kinds) {
     cases.add(concat("serving/plan/", name), kBFloat16, description);

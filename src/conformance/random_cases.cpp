@@ -67,7 +67,10 @@ void add_random_prefixes(Random& random, Case& description) {
     prefix.sequences.push_back(i);
     if (1 <= rows && rows <= 8) ++description.sharers;
   }
-  if (description.sharers == 1) description.sharers = 0;
+  const Mask& mask = description.mask;
+  const bool may_share =
+      mask.window_left < 0 && mask.chunk == 0 && mask.alignment == Alignment::kBottomRight;
+  if (description.sharers == 1 || !may_share) description.sharers = 0;
   description.cache.prefixes = {prefix};
   description.plan = Planning::kFresh;
 }
