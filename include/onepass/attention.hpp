@@ -9,15 +9,26 @@
 
 namespace onepass {
 
+/// Gives a call its workspace, which saves asking `workspace_bytes` and so validating twice.
+struct Allocator {
+  /// Returns `bytes` bytes on the tensors' device, which must last until the stream has run the
+  /// call. It is called at most once, on the calling thread, before anything is written. It may
+  /// throw.
+  std::byte* (*allocate)(void* context, std::size_t bytes) = nullptr;
+  void* context = nullptr;
+};
+
 /// The caller's resources that a call runs on.
 struct Execution {
   void* stream = nullptr;          ///< CUDA: a `cudaStream_t` of the tensors' device.
   std::span<std::byte> workspace;  ///< `workspace_bytes(problem)` bytes on the tensors' device.
   int threads = 0;                 ///< CPU: how many threads to use. 0: OpenMP's setting.
+  Allocator allocator;  ///< Asked only if the call needs a workspace and `workspace` is empty.
 };
 
-/// The scratch memory that `attention` needs. It is 0 unless a tensor must be copied to a layout
-/// that the GPU's copy engine can read, and never more than linear in the tokens.
+/// The scratch memory that `attention` needs on a GPU: for the partial results of split keys, and
+/// for tensors that must be copied to a layout that the copy engine can read. It is never more than
+/// linear in the tokens.
 std::size_t workspace_bytes(const Problem& problem);
 
 /// Fills `problem.out` and `problem.lse` on the device that holds the tensors. On CUDA it queues

@@ -144,7 +144,7 @@ nb::object new_lse(const Arrays& arrays, nb::handle q, const Problem& problem) {
 void run(Arrays& arrays, nb::handle q, const Problem& problem) {
   const Device device = problem.q.device;
   const Execution execution{.stream = arrays.current_stream(device),
-                            .workspace = arrays.workspace(q, device, workspace_bytes(problem))};
+                            .allocator = arrays.workspace_allocator(q, device)};
   const nb::gil_scoped_release released;
   onepass::attention(problem, execution);
 }

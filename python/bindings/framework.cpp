@@ -133,12 +133,21 @@ nb::object Arrays::empty(nb::handle like, std::span<const std::int64_t> shape,
                           : framework_.empty(like, extents, dtype);
 }
 
-std::span<std::byte> Arrays::workspace(nb::handle like, Device device, std::size_t bytes) {
-  if (bytes == 0) return {};
+Allocator Arrays::workspace_allocator(nb::handle like, Device device) {
+  workspace_like_ = like;
+  workspace_device_ = device;
+  return {
+      .allocate = [](void* self,
+                     std::size_t bytes) { return static_cast<Arrays*>(self)->workspace(bytes); },
+      .context = this};
+}
+
+std::byte* Arrays::workspace(std::size_t bytes) {
   auto extent = static_cast<std::int64_t>(bytes);
-  if (framework_.exchange != nullptr && device.kind == DeviceKind::kCuda) {
+  // This allocator touches no Python object, so the call need not queue for the GIL again.
+  if (framework_.exchange != nullptr && workspace_device_.kind == DeviceKind::kCuda) {
     Description prototype{
-        .device = {.device_type = nb::device::cuda::value, .device_id = device.index},
+        .device = {.device_type = nb::device::cuda::value, .device_id = workspace_device_.index},
         .ndim = 1,
         .dtype = dlpack_dtype(DType::kInt8),
         .shape = &extent};
@@ -148,11 +157,12 @@ std::span<std::byte> Arrays::workspace(nb::handle like, Device device, std::size
     if (framework_.exchange->allocate(&prototype, &array, nullptr, ignore) == 0) {
       owned_workspace_.reset(array);
       const Description& made = array->description;
-      return {static_cast<std::byte*>(made.data) + made.byte_offset, bytes};
+      return static_cast<std::byte*>(made.data) + made.byte_offset;
     }
   }
-  workspace_array_ = empty(like, std::array{extent}, "int8");
-  return {static_cast<std::byte*>(view("workspace", workspace_array_).data), bytes};
+  const nb::gil_scoped_acquire held;
+  workspace_array_ = empty(workspace_like_, std::array{extent}, "int8");
+  return static_cast<std::byte*>(view("workspace", workspace_array_).data);
 }
 
 void* Arrays::current_stream(Device device) const {

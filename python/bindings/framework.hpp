@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "onepass/attention.hpp"
 #include "onepass/problem.hpp"
 
 namespace onepass::python {
@@ -79,9 +80,10 @@ class Arrays {
 
   [[nodiscard]] nb::object empty_like(nb::handle like) const { return framework_.empty_like(like); }
 
-  /// Scratch memory on `device`, which holds `like`. It goes back to the framework's allocator with
-  /// this object, and only later work of the same stream can get it from there.
-  std::span<std::byte> workspace(nb::handle like, Device device, std::size_t bytes);
+  /// Gives scratch memory on `device`, which holds `like`, and may be called without the GIL. The
+  /// memory goes back to the framework's allocator with this object, and only later work of the
+  /// same stream can get it from there.
+  Allocator workspace_allocator(nb::handle like, Device device);
 
   /// The stream on which the framework is now queueing this device's work.
   [[nodiscard]] void* current_stream(Device device) const;
@@ -94,9 +96,12 @@ class Arrays {
   };
 
   Tensor view_exported(const char* name, nb::handle array);
+  std::byte* workspace(std::size_t bytes);
 
   const Framework& framework_;
   std::vector<nb::ndarray<nb::ro>> exported_;
+  nb::handle workspace_like_;
+  Device workspace_device_;
   std::unique_ptr<OwnedArray, Release> owned_workspace_;
   nb::object workspace_array_;
 };

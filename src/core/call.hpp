@@ -55,7 +55,7 @@ struct Call {
 
   /// There is no row to write. Back ends never get such a call.
   [[nodiscard]] bool empty() const {
-    return entries(batch.queries) == 0 || batch.queries.tokens == 0 || batch.heads == 0;
+    return batch.queries.entries == 0 || batch.queries.tokens == 0 || batch.heads == 0;
   }
 };
 

@@ -7,6 +7,7 @@
 #include <latch>
 #include <set>
 
+#include "conformance/fixture.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/disk_cache.hpp"
 #include "mock_driver.hpp"
@@ -54,6 +55,29 @@ TEST_F(MockGpu, AnIndexWithNoGpuIsRefused) {
 TEST_F(MockGpu, Float32IsRefusedByName) {
   const Call call{.dtype = DType::kFloat32};
   EXPECT_THAT([&] { backend().forward(call, {}); }, throws(ErrorCode::kUnsupported, "float32"));
+}
+
+TEST_F(MockGpu, TheAllocatorIsAskedOnlyForAMissingWorkspace) {
+  const conformance::Case long_decode{.queries = conformance::dense(1, 1),
+                                      .keys = conformance::cached({9000}),
+                                      .kv_heads = 1,
+                                      .dtype = DType::kBFloat16};
+  conformance::Fixture fixture(long_decode);
+  for (Tensor* tensor : conformance::Fixture::tensors_of(fixture.problem)) {
+    tensor->device = {.kind = DeviceKind::kCuda, .index = mock::kGpus - 1};
+  }
+  std::vector<std::size_t> requests;
+  const auto record_and_fail = [](void* context, std::size_t bytes) -> std::byte* {
+    static_cast<std::vector<std::size_t>*>(context)->push_back(bytes);
+    return nullptr;
+  };
+  Execution execution{.allocator = {.allocate = record_and_fail, .context = &requests}};
+  const auto call = [&] { attention(fixture.problem, execution); };
+  EXPECT_THAT(call, throws(ErrorCode::kInvalidArgument, "allocator returned null"));
+  std::byte too_small[1];
+  execution.workspace = too_small;
+  EXPECT_THAT(call, throws(ErrorCode::kInvalidArgument, "workspace has 1 bytes"));
+  EXPECT_THAT(requests, testing::ElementsAre(workspace_bytes(fixture.problem)));
 }
 
 TEST_F(MockGpu, AScopeRestoresTheCallersContext) {
