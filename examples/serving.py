@@ -1,5 +1,7 @@
 """One serving step over a paged cache: two requests decode while a third sends its prompt."""
 
+from typing import Any
+
 import torch
 
 import onepass
@@ -25,7 +27,11 @@ position = torch.tensor([1099, 1029, *range(100)], device=device)
 slots = page_table[request, position // PAGE] * PAGE + position % PAGE
 
 # Once for the step. The plan needs the queries' shape and type, but not their values.
-step = {"cu_seqlens_q": cu_seqlens_q, "seqused_k": seqused_k, "page_table": page_table}
+step: dict[str, Any] = {
+    "cu_seqlens_q": cu_seqlens_q,
+    "seqused_k": seqused_k,
+    "page_table": page_table,
+}
 plan = onepass.plan(k_cache.new_empty(102, HEADS, DIM), k_cache, v_cache, causal=True, **step)
 
 # Once for each layer.
