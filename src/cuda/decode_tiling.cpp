@@ -1,6 +1,9 @@
 #include "cuda/decode_tiling.hpp"
 
+#include <array>
 #include <bit>
+#include <functional>
+#include <string_view>
 
 #include "core/errors.hpp"
 #include "cuda/counters.hpp"
@@ -14,7 +17,7 @@ constexpr int kMinSplitBytes = 256 * 1024;
 constexpr int kMaxTeamSize = 8;
 
 /// What one multiprocessor does in a second when the others do something else.
-constexpr float kBytesPerSecond = 50e9F;
+constexpr float kBytesPerSecond = 80e9F;
 constexpr float kFlopsPerSecond = 5.5e12F;
 
 int key_bytes(const DecodeConfig& config) {
@@ -43,7 +46,7 @@ void fit_narrow_output(DecodeConfig& config) {
   };
   config.key_rows = 256;
   while (block_bytes() > 64 * 1024) config.key_rows /= 2;
-  config.stages = block_bytes() > 48 * 1024 ? 3 : 4;
+  config.stages = 3;
 }
 
 }  // namespace
@@ -101,9 +104,9 @@ DecodeTiling::DecodeTiling(const Call& call, const DecodeConfig& kernel, int max
              .heads = heads,
              .team_size = team_size,
              .passes = columns / team_size};
-  if (call.plan != nullptr && batch.size > 1 &&
+  if (call.plan != nullptr && call.may_share_prefixes && batch.size > 1 &&
       kFirstArrivalCounter + blocks + Offset{batch.size} * columns <= kCounterWords) {
-    planner.plan = {call.plan, batch.size};
+    planner.plan = {call.prefix_plan(), batch.size};
     planner.max_member_tokens =
         lesser(lesser(max_tokens, likely_longest_query(call)),
                lesser(config.tile_rows() / heads, PrefixPlan<int>::kMaxTokens));
@@ -125,7 +128,7 @@ void DecodeTiling::choose_unit(const Call& call) {
   constexpr Offset kMaxTasks = 1 << 24;
   constexpr Offset kMaxCost = (1 << 30) - 1;
   const Batch& batch = call.batch;
-  const Offset rows = Offset{call.entries(batch.queries)} * batch.queries.tokens * planner.heads;
+  const Offset rows = Offset{batch.queries.entries} * batch.queries.tokens * planner.heads;
   const Offset tasks = (rows / config.tile_rows() + batch.segments()) * planner.passes;
   if (tasks > kMaxTasks) {
     fail(ErrorCode::kUnsupported, "q makes ", tasks, " tiles, but decode on CUDA takes at most ",
@@ -149,25 +152,49 @@ void DecodeTiling::lay_out_partials(const Call& call) {
   const int dearest = planner.overhead + planner.unit.pieces(batch.keys.tokens);
   if (!shares && dearest <= planner.min_split_cost) return;
 
-  const std::size_t record = sizeof(float) * record_floats(config.value_dim);
   const Offset tokens = lesser(planner.max_tokens, batch.queries.tokens);
-  own_rows_ = static_cast<int>(lesser<Offset>(tokens * planner.heads, config.tile_rows()));
-  own_bytes_ = record * blocks * own_rows_;
-  bytes_ = 2 * own_bytes_;
-  if (!shares) return;
-  shared_bytes_ = record * blocks * config.tile_rows();
-  bytes_ += shared_bytes_ + record * batch.size * (batch.heads / planner.heads) * 2 *
-                                (1 + planner.max_member_tokens * planner.heads);
+  partials.own_rows = static_cast<int>(lesser<Offset>(tokens * planner.heads, config.tile_rows()));
+  partials.member_rows = planner.max_member_tokens * planner.heads;
+  partials.continuing_own = blocks * partials.own_rows;
+  partials.continuing_shared = 2 * partials.continuing_own;
+  partials.members = partials.continuing_shared + blocks * config.tile_rows();
+  const int members = shares ? batch.size * (batch.heads / planner.heads) : 0;
+  records_ = shares ? partials.members + members * 2 * (1 + partials.member_rows)
+                    : partials.continuing_shared;
 }
 
-PartialStore DecodeTiling::partials_at(std::uintptr_t workspace) const {
-  const auto at = [&](std::size_t offset) { return std::bit_cast<float*>(workspace + offset); };
-  return {.opening = at(0),
-          .continuing_own = at(own_bytes_),
-          .continuing_shared = at(2 * own_bytes_),
-          .members = at(2 * own_bytes_ + shared_bytes_),
-          .own_rows = own_rows_,
-          .member_rows = planner.max_member_tokens * planner.heads};
+std::uint64_t DecodeTiling::signature() const {
+  const Batch& batch = planner.batch;
+  const Visibility& mask = planner.visibility;
+  const auto given = [](const Sequences& side) {
+    return (side.starts ? 1 : 0) + (side.used ? 2 : 0) + (side.batch_indices ? 4 : 0) +
+           (side.left_padding ? 8 : 0);
+  };
+  const auto shape = std::to_array<int>({blocks,
+                                         std::bit_cast<int>(prefill_cost),
+                                         batch.size,
+                                         batch.heads,
+                                         batch.group,
+                                         batch.queries.tokens,
+                                         given(batch.queries),
+                                         batch.keys.tokens,
+                                         batch.keys.entries,
+                                         given(batch.keys),
+                                         static_cast<bool>(batch.total_keys),
+                                         mask.left,
+                                         mask.right,
+                                         mask.chunk,
+                                         mask.top_left,
+                                         mask.world_size,
+                                         mask.rank,
+                                         planner.max_tokens,
+                                         planner.max_member_tokens,
+                                         planner.tile_rows,
+                                         planner.unit,
+                                         planner.overhead,
+                                         planner.min_split_cost});
+  const std::string_view bytes(reinterpret_cast<const char*>(shape.data()), sizeof(shape));
+  return std::hash<std::string_view>{}(bytes) | 1;
 }
 
 }  // namespace onepass::cuda

@@ -25,24 +25,23 @@ struct DecodeTiling {
   SplitPlanner planner;
   int blocks = 0;
   float prefill_cost = 0;
+  PartialStore partials;  ///< Without its pointers.
 
   /// For the segments of `call` that have up to `max_tokens` query rows.
   DecodeTiling(const Call& call, const DecodeConfig& kernel, int max_tokens, int multiprocessors);
 
-  [[nodiscard]] bool splits() const { return bytes_ > 0; }
-  [[nodiscard]] std::size_t workspace_bytes() const { return bytes_; }
+  [[nodiscard]] std::size_t workspace_bytes() const {
+    return sizeof(float) * record_floats(config.value_dim) * records_;
+  }
 
-  /// `workspace` must be a multiple of 16.
-  [[nodiscard]] PartialStore partials_at(std::uintptr_t workspace) const;
+  /// A number that differs between any two tilings that would list other pieces. It is not 0.
+  [[nodiscard]] std::uint64_t signature() const;
 
  private:
   void choose_unit(const Call& call);
   void lay_out_partials(const Call& call);
 
-  int own_rows_ = 0;
-  std::size_t own_bytes_ = 0;     ///< Of each of the two arrays for own keys.
-  std::size_t shared_bytes_ = 0;  ///< Of the later pieces of shared keys.
-  std::size_t bytes_ = 0;
+  int records_ = 0;
 };
 
 /// The most query rows that one sequence is likely to have.

@@ -65,24 +65,57 @@ class Forward {
   }
 
   void run(CUstream stream) const {
+    const auto prefill =
+        route_.prefills ? std::optional(choose_tiling(call_, route_.layer, route_.decode_tokens,
+                                                      gpu_.multiprocessors()))
+                        : std::nullopt;
+    CUfunction decode_kernel = decode_ ? kernel_of(decode_->config) : nullptr;
+    CUfunction prefill_kernel = prefill ? kernel_of(prefill->config) : nullptr;
+
+    // The prefill kernel counts on the kernel before it being this call's decode kernel.
+    const auto lock = gpu_.hold(stream);
     tensors_.copy_inputs(gpu_, stream);
-    if (decode_) launch_decode(*decode_, stream);
-    if (route_.prefills) launch_prefill(stream);
+    if (decode_) launch_decode(decode_kernel, *decode_, stream);
+    if (prefill) launch_prefill(prefill_kernel, *prefill, stream);
     tensors_.copy_output(gpu_, stream);
   }
 
- private:
-  template <typename Config, typename Params>
-  void launch(const Config& config, int blocks, CUstream stream, const Params& params) const {
-    gpu_.launch(gpu_.kernel(key_of(config), [&] { return source_of(config); }),
-                {.blocks = blocks,
-                 .threads = config.threads(),
-                 .shared_bytes = kSharedBytes,
-                 .stream = stream},
-                &params);
+  void plan(CUstream stream) const {
+    static_assert(sizeof(ReadyShares) <= sizeof(int) * kScheduleWords);
+    PlanParams params{.planner = {.batch = call_.batch},
+                      .may_share_prefixes = call_.may_share_prefixes && call_.batch.size > 1,
+                      .prefix_plan = call_.prefix_plan(),
+                      .ready = reinterpret_cast<ReadyShares*>(call_.plan)};
+    if (has_ready_shares()) {
+      params.planner = decode_->planner;
+      params.prefill_cost = decode_->prefill_cost;
+      params.signature = decode_->signature();
+    }
+    CUfunction kernel = gpu_.kernel(kPlanKernelKey, plan_source);
+    const auto run_step = [&](PlanStep step, int blocks) {
+      params.step = step;
+      gpu_.launch(kernel,
+                  {.blocks = blocks,
+                   .threads = kPlanThreads,
+                   .shared_bytes = kPlanSharedBytes,
+                   .stream = stream},
+                  &params);
+    };
+    if (params.may_share_prefixes) run_step(PlanStep::kChoose, call_.batch.size);
+    run_step(PlanStep::kJoin, params.may_share_prefixes ? call_.batch.size : 1);
+    if (has_ready_shares()) run_step(PlanStep::kShare, decode_->blocks);
   }
 
-  void launch_decode(const DecodeTiling& tiling, CUstream stream) const {
+ private:
+  [[nodiscard]] bool has_ready_shares() const {
+    return decode_ && decode_->blocks <= ReadyShares::kMaxBlocks;
+  }
+
+  [[nodiscard]] CUfunction kernel_of(const auto& config) const {
+    return gpu_.kernel(key_of(config), [&] { return source_of(config); });
+  }
+
+  void launch_decode(CUfunction kernel, const DecodeTiling& tiling, CUstream stream) const {
     DecodeParams params{.k = paged_source(tensors_.k.aligned, route_.cache_aligned),
                         .v = paged_source(tensors_.v.aligned, route_.cache_aligned),
                         .planner = tiling.planner,
@@ -94,15 +127,20 @@ class Forward {
                         .value_dim = tensors_.out.aligned.dim,
                         .scores = score_params(call_.scores, route_.layer),
                         .scales = call_.scales,
-                        .partials = tiling.partials_at(workspace_ + tensors_.bytes()),
+                        .partials = tiling.partials,
                         .prefill_cost = tiling.prefill_cost};
-    if (tiling.splits()) params.partials.arrivals = gpu_.counters(stream) + kFirstArrivalCounter;
-    launch(tiling.config, tiling.blocks, stream, params);
+    if (tiling.workspace_bytes() > 0) {
+      params.partials.records = std::bit_cast<float*>(workspace_ + tensors_.bytes());
+      params.partials.arrivals = gpu_.counters(stream) + kFirstArrivalCounter;
+    }
+    if (call_.plan != nullptr && has_ready_shares()) {
+      params.ready = reinterpret_cast<const ReadyShares*>(call_.plan);
+      params.signature = tiling.signature();
+    }
+    gpu_.launch(kernel, {tiling.blocks, tiling.config.threads(), kSharedBytes, stream}, &params);
   }
 
-  void launch_prefill(CUstream stream) const {
-    const Tiling tiling =
-        choose_tiling(call_, route_.layer, route_.decode_tokens, gpu_.multiprocessors());
+  void launch_prefill(CUfunction kernel, const Tiling& tiling, CUstream stream) const {
     const ForwardConfig& config = tiling.config;
     const Planner& planner = tiling.planner;
     const int items = planner.most_items();
@@ -123,7 +161,7 @@ class Forward {
         .most_items = items,
         .ticket_counter = items > blocks || route_.decodes ? gpu_.counters(stream) : nullptr,
         .beside_decode = route_.decodes};
-    launch(config, blocks, stream, params);
+    gpu_.launch(kernel, {blocks, config.threads(), kSharedBytes, stream}, &params);
   }
 
   Gpu& gpu_;
@@ -148,16 +186,8 @@ void forward(Gpu& gpu, const Call& call, const Execution& execution) {
   pass.run(static_cast<CUstream>(execution.stream));
 }
 
-void make_plan(Gpu& gpu, const PlanCall& call, const Execution& execution) {
-  if (call.batch.size == 0) return;
-  CUfunction kernel = gpu.kernel(kPlanKernelKey, plan_source);
-  const Launch launch{.blocks = call.batch.size,
-                      .threads = kPlanThreads,
-                      .stream = static_cast<CUstream>(execution.stream)};
-  for (const int step : {1, 2}) {
-    const PlanParams params{.batch = call.batch, .plan = call.plan, .step = step};
-    gpu.launch(kernel, launch, &params);
-  }
+void make_plan(Gpu& gpu, const Call& call, const Execution& execution) {
+  Forward(gpu, call, {}).plan(static_cast<CUstream>(execution.stream));
 }
 
 std::vector<KernelSource> forward_kernels(const LayerKind& layer) {

@@ -114,7 +114,12 @@ CUfunction Gpu::load(const KernelSource& source) const {
   return function;
 }
 
+std::unique_lock<std::recursive_mutex> Gpu::hold(CUstream stream) const {
+  return std::unique_lock(stream_locks_[std::hash<CUstream>{}(stream) % stream_locks_.size()]);
+}
+
 void Gpu::launch(CUfunction function, const Launch& launch, const void* params) const {
+  const auto lock = hold(launch.stream);
   CUlaunchAttribute early_start{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
   early_start.value.programmaticStreamSerializationAllowed = 1;
   const bool may_start_early =

@@ -2,7 +2,9 @@
 // any thread captures a graph.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <mutex>
 
 #include "cuda/counters.hpp"
 #include "cuda/driver.hpp"
@@ -64,6 +66,9 @@ class Gpu {
   /// in the stream has ended, so it must execute `griddepcontrol.wait` before it touches memory.
   void launch(CUfunction function, const Launch& launch, const void* params) const;
 
+  /// While this is held, no other thread launches on `stream`.
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> hold(CUstream stream) const;
+
  private:
   explicit Gpu(int index);
 
@@ -74,6 +79,7 @@ class Gpu {
   int max_shared_bytes_ = 0;
   bool graphs_allow_early_start_ = false;
   Memo<std::uint64_t, CUfunction> kernels_;
+  mutable std::array<std::recursive_mutex, 251> stream_locks_;  ///< By the stream's address.
   Counters counters_;
 };
 

@@ -29,12 +29,12 @@ int decode_tokens(const Call& call, int multiprocessors) {
   const int keys = lesser(typical_tokens(batch, batch.keys), call.visibility.left);
   // Keys that are few, or not many more than their queries, are no cache. Splitting gains nothing.
   if (keys <= 256 && !batch.pages) return 0;
-  if (batch.keys.starts && keys < 4 * queries) return 0;
+  if (batch.keys.starts && keys / 4 < queries) return 0;
 
   const int short_query = greater(kSlabRows / batch.group, 1);
   if (likely_longest_query(call) <= short_query) return kMaxTokens;
   // The prefill kernel does not split keys, so a few rows would leave most multiprocessors idle.
-  const Offset rows = Offset{call.entries(batch.queries)} * batch.queries.tokens * batch.heads;
+  const Offset rows = Offset{batch.queries.entries} * batch.queries.tokens * batch.heads;
   if (rows <= Offset{multiprocessors} * kSlabRows / 2 && keys >= 2048 + queries) return kMaxTokens;
   return batch.queries.starts && batch.size > 1 ? short_query : 0;
 }

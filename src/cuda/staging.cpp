@@ -37,13 +37,13 @@ HeadsTensor dense_like(HeadsTensor tensor, std::uintptr_t address) {
 
 HeadsTensor query_tensor(const Call& call, const HeadsView& view, int dim, DType dtype) {
   const Sequences& rows = call.batch.queries;
-  return {view, call.entries(rows), rows.tokens, call.batch.heads, dim, bytes_of(dtype)};
+  return {view, rows.entries, rows.tokens, call.batch.heads, dim, bytes_of(dtype)};
 }
 
 HeadsTensor key_tensor(const Call& call, const HeadsView& view, int dim) {
   const Batch& batch = call.batch;
   HeadsTensor tensor{view,
-                     batch.keys.starts ? 1 : batch.keys.entries,
+                     batch.keys.entries,
                      batch.keys.tokens,
                      batch.kv_heads(),
                      dim / values_in(call.cache_dtype),

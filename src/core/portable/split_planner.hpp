@@ -22,7 +22,7 @@ struct TaskRun {
 };
 
 /// One worker's part of a task.
-struct Piece {
+struct alignas(16) Piece {
   Sequence sequence;  ///< Whose keys these are.
   int column = 0;     ///< The tile's query heads are `SplitPlanner::heads` from `column * heads`.
   int kv_head = 0;
@@ -46,7 +46,8 @@ struct QueryRow {
   Sequence sequence;
   int query = 0;
   int head = 0;
-  bool exists = false;  ///< False for a spare row.
+  bool exists = false;    ///< False for a spare row.
+  bool is_member = true;  ///< False if a spoilt plan lists a sequence that is not in the group.
 
   [[nodiscard]] constexpr bool is_used() const { return exists && query < sequence.queries.length; }
 };
@@ -90,8 +91,10 @@ struct SplitPlanner {
       piece.keys = {.end = lesser(group.keys, piece.sequence.keys.length)};
       return piece;
     }
-    if (tokens <= max_tokens) piece.rows = {.end = tokens * heads};
-    piece.shares = group_index >= 0 && belongs(index, tokens, group);
+    // Who shares follows from the plan alone, so both phases agree on it even if the plan is stale.
+    piece.shares = group_index >= 0 && belongs(index, group);
+    if (piece.shares || tokens <= max_tokens)
+      piece.rows = {.end = (piece.shares ? group.tokens : tokens) * heads};
     set_keys(piece, {.end = tokens}, piece.shares ? group.keys : 0);
     return piece;
   }
@@ -106,9 +109,13 @@ struct SplitPlanner {
   [[nodiscard]] constexpr int share(int total_cost, int dearest, int teams) const {
     const int even = greater(ceil_div(total_cost, teams), 1);
     if (even >= dearest) return even;
-    const int least = greater(even, min_split_cost);
+    if (dearest <= min_split_cost) return dearest;
+    // One worker merges all of a task's pieces, so their count should not pass their length by
+    // much.
+    int least = even;
+    while (Offset{4} * least * least < dearest) least *= 2;
     const int fraction = ceil_div(dearest, greater(dearest / least, 1));
-    return fraction - least <= min_split_cost / 2 ? fraction : least;
+    return fraction - least <= overhead + fraction / 32 ? fraction : least;
   }
 
   /// The teams that work on the task at `start` on the line.
@@ -147,30 +154,29 @@ struct SplitPlanner {
   }
 
   [[nodiscard]] constexpr QueryRow row_of(const Piece& piece, int row) const {
-    QueryRow result{.sequence = piece.sequence, .exists = row < piece.tile_rows()};
+    QueryRow result{.sequence = piece.sequence};
     int flat = piece.rows.begin + row;
-    if (piece.member_rows > 0 && result.exists) {
+    if (piece.member_rows > 0 && row < piece.tile_rows()) {
       const int place = piece.rows.begin + row / piece.member_rows;
       const int member = plan.member(place);
       result.sequence = batch[member];
+      result.is_member =
+          plan.group_of(member) == piece.group && plan.at(Plan::kPlace, member) == place;
       flat = row % piece.member_rows;
-      // A stale or spoilt plan may list a sequence that does not count on this group.
-      const int tokens = result.sequence.queries.capacity;
-      result.exists = flat < tokens * heads && plan.group_of(member) == piece.group &&
-                      plan.at(Plan::kPlace, member) == place &&
-                      belongs(member, tokens, plan.group(piece.group));
     }
     result.query = heads.quotient(flat);
     result.head = piece.column * heads + heads.remainder(flat);
+    result.exists = row < piece.tile_rows() && result.is_member &&
+                    result.query < result.sequence.queries.capacity;
     return result;
   }
 
  private:
-  /// Whether a sequence of `tokens` query rows reads its first keys with the group that it names.
-  [[nodiscard]] constexpr bool belongs(int sequence, int tokens, const PrefixGroup& group) const {
+  /// Whether a sequence reads its first keys with the group that it names.
+  [[nodiscard]] constexpr bool belongs(int sequence, const PrefixGroup& group) const {
     const int place = plan.at(Plan::kPlace, sequence);
-    return group.members.contains(place) && plan.member(place) == sequence && 0 < tokens &&
-           tokens <= group.tokens && group.tokens <= max_member_tokens;
+    return group.members.contains(place) && plan.member(place) == sequence &&
+           group.tokens <= max_member_tokens;
   }
 
   constexpr void set_keys(Piece& piece, Range queries, int not_before) const {
@@ -185,7 +191,7 @@ struct SplitPlanner {
   }
 
   [[nodiscard]] constexpr int tiles_in(const Piece& piece) const {
-    if (piece.member_rows == 0) return tile_rows.pieces(piece.rows.size());
+    if (piece.member_rows == 0 || piece.rows.empty()) return tile_rows.pieces(piece.rows.size());
     return ceil_div(piece.rows.size(), rows_in_tile(piece));
   }
 

@@ -28,11 +28,8 @@ struct DecodeConfig {
   [[nodiscard]] constexpr int threads() const { return (wide ? 4 : 3) * kWarpgroupThreads; }
   [[nodiscard]] constexpr int tile_rows() const { return 2 * kSlabRows / value_parts(); }
 
-  /// If the queries and the output together are too much for one warp's registers, two take half of
-  /// the output's columns each.
-  [[nodiscard]] constexpr int value_parts() const {
-    return wide || head_dim + 2 * value_dim > 512 ? 2 : 1;
-  }
+  /// An output that is too wide for one warp's registers is halved between two.
+  [[nodiscard]] constexpr int value_parts() const { return wide || value_dim > 128 ? 2 : 1; }
 
   /// The output columns of one `wgmma` in the latent kernel.
   [[nodiscard]] constexpr int product_columns() const { return value_dim % 256 == 0 ? 128 : 64; }

@@ -8,20 +8,36 @@
 namespace onepass::cuda {
 
 /// Where the pieces of a task leave their results for the last of them to merge. A record is one
-/// row's unnormalised output, then its reference, its sum and two spare words.
+/// row's unnormalised output, then its `Statistics` and two spare words.
 struct PartialStore {
-  /// (workers, own_rows) records: the first piece of a task, which ends its worker's share.
-  float* opening = nullptr;
+  /// It starts with (workers, own_rows) records: the first piece of a task, which ends its worker's
+  /// share. The other arrays are given by their first record.
+  float* records = nullptr;
   /// (workers, own_rows) and (workers, tile rows): a later piece, which starts its worker's share.
-  float* continuing_own = nullptr;
-  float* continuing_shared = nullptr;
+  int continuing_own = 0;
+  int continuing_shared = 0;
   /// (sequences, columns, phases, 1 + member_rows): first pieces of sequences that share a prefix,
   /// each after a `Ledger`. A worker may have any number of these.
-  float* members = nullptr;
+  int members = 0;
   int own_rows = 0;
   int member_rows = 0;
   /// Zero before and after the kernel: one for each worker, then one for each sequence and column.
   unsigned* arrivals = nullptr;
+};
+
+/// The part of a plan that holds each block's pieces, ready to start on.
+struct ReadyShares {
+  static constexpr int kMaxBlocks = 160;
+  static constexpr int kMaxPieces = 28;
+
+  struct OfBlock {
+    Piece pieces[kMaxPieces];
+    int count;
+  };
+
+  /// Of the layers that the shares suit. 0 if a block has too many pieces.
+  unsigned long long signature;
+  OfBlock blocks[kMaxBlocks];
 };
 
 constexpr int record_floats(int value_dim) { return value_dim + 4; }
@@ -39,17 +55,24 @@ struct DecodeParams {
   ScoreParams scores;
   Scales scales;
   PartialStore partials;
-  /// If the prefill kernel runs beside this one: the units of cost that one pair of a query and a
-  /// key takes it.
-  float prefill_cost = 0;
+  float prefill_cost = 0;  ///< See `Share`.
+  const ReadyShares* ready = nullptr;
+  unsigned long long signature = 0;  ///< Of this layer. It is not 0.
 };
 
 constexpr int kPlanThreads = 256;
+constexpr int kPlanSharedBytes = sizeof(ReadyShares::OfBlock);
+
+enum class PlanStep : int { kChoose, kJoin, kShare };
 
 struct PlanParams {
-  Batch batch;
-  int* plan = nullptr;
-  int step = 1;
+  PlanStep step = PlanStep::kChoose;
+  SplitPlanner planner;
+  bool may_share_prefixes = false;
+  int* prefix_plan = nullptr;
+  float prefill_cost = 0;
+  ReadyShares* ready = nullptr;
+  unsigned long long signature = 0;
 };
 
 }  // namespace onepass::cuda

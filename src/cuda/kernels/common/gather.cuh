@@ -88,7 +88,7 @@ inline Words<4> load_chunk_by_bytes(const char* row, int first_byte, const Cache
 
 /// The warp copies 16 rows to `tile`, from `first_row` on. Their addresses are in the lanes from
 /// `first_lane` on. Absent rows, and bytes past a row's end, become zeros.
-template <int kColumns, bool kAligned, int kTileRows>
+template <bool kAligned, int kTileRows, int kColumns>
 void gather_rows(SharedTile<kTileRows, kColumns>& tile, int first_row, const char* own_row,
                  int first_lane, const CacheRows& cache) {
   constexpr int kChunks = kColumns / 8;

@@ -10,12 +10,34 @@ inline void prefetch_map(const TensorMap& map) {
   if constexpr (kIsHopper) asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+enum class Reuse : unsigned char { kLikely, kUnlikely };
+
+/// Rows that are read once should not push code, tables and partial results out of L2.
+template <Reuse kReuse>
+unsigned long long eviction_policy() {
+  unsigned long long policy;
+  if constexpr (kReuse == Reuse::kLikely) {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+template <typename Tile>
+struct Destination {
+  Tile& tile;
+  const CacheSource& source;
+
+  Destination(Tile& to, const CacheSource& from) : tile(to), source(from) {}
+};
+
 /// The rows go in groups of 16. Hopper's copy engine takes each group that lies in one page, or
 /// that is wholly absent. Other groups are gathered row by row, which is slower: the loads in
 /// flight are limited by the little that shared memory leaves of L1.
 ///
 /// Constructing it starts the reads of the page table, so do that before waiting for a free tile.
-template <int kRows, bool kAligned>
+template <int kRows, bool kAligned, Reuse kReuse>
 class PagedRows {
  public:
   struct Run {
@@ -34,11 +56,12 @@ class PagedRows {
     const bool in_one_page =
         !pages || pages.size.remainder(run.span.first_row + key) + kPageGroupRows <= pages.size;
     const bool absent = group.end <= run.keys.begin || key >= run.keys.end;
-    is_box_ = kIsHopper && kAligned && has_maps && wanted &&
-              (absent || (run.keys.contains(group) && in_one_page));
-    if (is_box_) box_ = KeyPlace(pages, run.span, run.keys, key);
+    const bool is_box = kIsHopper && kAligned && has_maps && wanted &&
+                        (absent || (run.keys.contains(group) && in_one_page));
+    boxes_ = lanes_where(is_box);
+    if (is_box) box_ = KeyPlace(pages, run.span, run.keys, key);
 
-    gathered_groups_ = lanes_where(wanted && !is_box_);
+    gathered_groups_ = lanes_where(wanted && !is_box);
     if (gathered_groups_ == 0 && !every_row) return;
     unrolled<kRounds>([&](int round) {
       const int row = lesser(round * kWarpThreads + lane_index(), kRows - 1);
@@ -46,13 +69,15 @@ class PagedRows {
     });
   }
 
-  /// Starts the copy to `tile`, from `first_row` on. The caller then has `filled` wait for it.
-  template <int kTileRows, int kColumns>
-  void copy(SharedTile<kTileRows, kColumns>& tile, int first_row, Barrier& filled,
-            const CacheSource& source, int head) const {
+  /// Starts the copy to each tile, from `first_row` on. The caller then has `filled` wait for it.
+  template <typename... Tiles>
+  void copy(int head, int first_row, Barrier& filled, const Destination<Tiles>&... to) const {
+    constexpr int kBoxBytes = (Tiles::kPanels + ...) * kPageGroupRows * kPanelRowBytes;
     if constexpr (kIsHopper && kAligned) {
-      if (is_box_) copy_box(tile, first_row + lane_index() * kPageGroupRows, filled, source, head);
-      sync_warp();
+      if (elected()) filled.expect(count_bits(boxes_) * kBoxBytes);
+      for_each_box([&](int group, Slot slot) {
+        (copy_box(to, first_row + group * kPageGroupRows, filled, slot, head), ...);
+      });
     }
     if (gathered_groups_ == 0) return;
 #pragma unroll 1
@@ -60,9 +85,10 @@ class PagedRows {
       if ((gathered_groups_ >> group & 1) == 0) continue;
       KeyPlace place;
       unrolled<kRounds>([&](int round) { place.take_if(group / 2 == round, rows_[round]); });
-      gather_rows<kColumns, kAligned>(tile, first_row + group * kPageGroupRows,
-                                      place.row_in<char>(pages_, source.rows.bytes, head),
-                                      group % 2 * kPageGroupRows, source.rows);
+      (gather_rows<kAligned>(to.tile, first_row + group * kPageGroupRows,
+                             place.row_in<char>(pages_, to.source.rows.bytes, head),
+                             group % 2 * kPageGroupRows, to.source.rows),
+       ...);
     }
     if constexpr (!kAligned) publish_to_async_units();
   }
@@ -80,24 +106,45 @@ class PagedRows {
   static constexpr int kGroups = kRows / kPageGroupRows;
   static constexpr int kRounds = ceil_div(kRows, kWarpThreads);
 
-  /// An absent group's box lies outside the tensor, for which the copy engine writes zeros.
+  /// One lane calls `body(group, slot)` for each box. An absent group's box lies outside the
+  /// tensor, for which the copy engine writes zeros.
+  template <typename Body>
+  void for_each_box(Body body) const {
+    const Slot own = box_.is_present() ? box_.slot(pages_) : Slot{.entry = -1};
+    const auto slot_of = [&](int group) {
+      return Slot{from_lane(own.entry, group), from_lane(own.token, group)};
+    };
+    if (boxes_ == (1U << kGroups) - 1) {
+      // The usual case, in which the shuffles' latencies overlap.
+      Slot slots[kGroups];
+      unrolled<kGroups>([&](int group) { slots[group] = slot_of(group); });
+      if (elected()) unrolled<kGroups>([&](int group) { body(group, slots[group]); });
+      return;
+    }
+#pragma unroll 1
+    for (int group = 0; boxes_ >> group != 0; ++group) {
+      const Slot slot = slot_of(group);
+      if ((boxes_ >> group & 1) != 0 && elected()) body(group, slot);
+    }
+  }
+
   template <typename Tile>
-  void copy_box(Tile& tile, int row, Barrier& filled, const CacheSource& source, int head) const {
-    const Slot slot = box_.is_present() ? box_.slot(pages_) : Slot{.entry = -1};
-    filled.expect(Tile::kPanels * kPageGroupRows * kPanelRowBytes);
+  static void copy_box(const Destination<Tile>& to, int row, Barrier& filled, Slot slot, int head) {
     unrolled<Tile::kPanels>([&](int panel) {
       asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(tile.chunks[panel][row])),
-          "l"(&source.map), "r"(filled.address()), "r"(panel * kPanelColumns), "r"(slot.token),
-          "r"(head), "r"(slot.entry)
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_"
+          "hint"
+          " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(
+              shared_address(to.tile.chunks[panel][row])),
+          "l"(&to.source.map), "r"(filled.address()), "r"(panel * kPanelColumns), "r"(slot.token),
+          "r"(head), "r"(slot.entry), "l"(eviction_policy<kReuse>())
           : "memory");
     });
   }
 
   const Pages& pages_;
-  bool is_box_ = false;  ///< Of the group with this lane's number.
-  KeyPlace box_;
+  unsigned boxes_ = 0;  ///< A bit for each group.
+  KeyPlace box_;        ///< Of the group with this lane's number.
   unsigned gathered_groups_ = 0;
   KeyPlace rows_[kRounds];
 };

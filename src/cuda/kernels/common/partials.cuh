@@ -1,4 +1,5 @@
-// Results over part of a row's keys, and their merging by whichever block finishes last.
+// The results of pieces, and their merging by whichever block finishes last. No block ever waits
+// for another.
 #pragma once
 
 #include "cuda/kernels/common/row_table.cuh"
@@ -11,138 +12,91 @@ struct alignas(4 * kCount) Floats {
   float value[kCount];
 };
 
-/// Evenly spaced records, in shared or global memory.
-struct Records {
-  const float* first = nullptr;
-  int stride = 0;
-  int count = 0;
-};
-
-/// Four columns of one row's output, in the softmax's terms.
-struct Partial {
-  Floats<4> output{};
+/// A row's probabilities against `reference` sum to `sum`.
+struct alignas(8) Statistics {
   float reference = -kInfinity;
   float sum = 0;
-
-  /// Adds the records in their order. `kBatch` of them are loaded at once.
-  template <int kBatch>
-  void absorb(const Records& records, int column, int columns, float to_bits) {
-#pragma unroll 1
-    for (int begin = 0; begin < records.count; begin += kBatch) {
-      Partial parts[kBatch];
-      unrolled<kBatch>([&](int index) {
-        if (begin + index >= records.count) return;
-        parts[index].load(records.first + (begin + index) * records.stride, column, columns);
-      });
-      absorb(parts, to_bits);
-    }
-  }
-
-  template <int kCount>
-  void absorb(const Partial (&parts)[kCount], float to_bits) {
-    Partial total{.reference = reference};
-    unrolled<kCount>(
-        [&](int i) { total.reference = maximum(total.reference, parts[i].reference); });
-    const float base = total.reference == -kInfinity ? 0 : total.reference;
-    total.add(*this, power_of_two((reference - base) * to_bits));
-    unrolled<kCount>(
-        [&](int i) { total.add(parts[i], power_of_two((parts[i].reference - base) * to_bits)); });
-    *this = total;
-  }
-
-  void store(float* record, int column, int columns) const {
-    reinterpret_cast<Floats<4>&>(record[column]) = output;
-    if (column == 0) store_statistics(record, columns, reference, sum);
-  }
-
-  static void store_statistics(float* record, int columns, float reference, float sum) {
-    reinterpret_cast<Statistics&>(record[columns]) = {reference, sum};
-  }
-
-  struct alignas(8) Statistics {
-    float reference;
-    float sum;
-  };
-
-  void load(const float* record, int column, int columns) {
-    output = reinterpret_cast<const Floats<4>&>(record[column]);
-    const auto statistics = reinterpret_cast<const Statistics&>(record[columns]);
-    reference = statistics.reference;
-    sum = statistics.sum;
-  }
-
-  void add(const Partial& other, float weight) {
-    unrolled<4>([&](int index) { output.value[index] += weight * other.output.value[index]; });
-    sum += weight * other.sum;
-  }
 };
 
-/// Writes four columns of a row whose keys are all in `total`.
-template <DType kType>
-void store_final(const DecodeParams& params, const RowOutputs& row, int column,
-                 const Partial& total) {
-  const float factor = row.close(params, total.reference, total.sum, column == 0);
-  const float* x = total.output.value;
-  store_global(row.out(params) + column,
-               Words<2>{narrow_pair<kType>(x[0] * factor, x[1] * factor),
-                        narrow_pair<kType>(x[2] * factor, x[3] * factor)},
-               column < params.value_dim);
+/// What a result against `reference` must be multiplied by to be one against `raised`.
+inline float weight_of(float reference, float raised, float to_bits) {
+  // NaN scores leave the reference at -inf, and reach the result through the sum.
+  return reference == -kInfinity ? 0 : power_of_two((reference - raised) * to_bits);
 }
 
-/// The layout of `PartialStore`, and the count that tells a block that it is the last. No block
-/// ever waits for another.
+/// The first rows of a tile's members that are complete. It lies in shared memory.
+template <int kTileRows>
+struct Completed {
+  unsigned char first_rows[kTileRows];
+  int count;
+};
+
 template <DecodeConfig kConfig>
-class Partials {
+class Results {
  public:
-  static constexpr int kColumns = kConfig.value_dim;
-  static constexpr int kRecord = record_floats(kColumns);
-
-  /// The first rows of the tile's members that are complete. It lies in shared memory.
-  struct Completed {
-    unsigned char first_rows[kConfig.tile_rows()];
-    int count;
-  };
-
-  Partials(const DecodeParams& params, const Piece& piece, const RowOutputs* rows)
+  Results(const DecodeParams& params, const Piece& piece, const RowOutputs* rows)
       : params_(params),
         planner_(params.planner),
         store_(params.partials),
         piece_(piece),
         rows_(rows) {}
 
-  /// Where a row of the tile goes, unless the piece is whole.
-  [[nodiscard]] float* record(int row) const {
-    if (piece_.index > 0) return continuing(phase(), block_index(), row);
-    if (!piece_.shares) return opening(block_index(), row);
-    const int member = row / member_rows();
-    return ledger(sequence_of(member), phase()) + (1 + row - member * member_rows()) * kRecord;
+  /// Writes some columns of one row: as final if the piece is whole, or else to be merged.
+  /// `for_each_pair(body)` calls `body(offset, x, y)` for columns `first + offset` and the next.
+  template <typename Pairs>
+  void store(int tile_row, Statistics statistics, int first, Pairs for_each_pair) const {
+    if (tile_row >= piece_.tile_rows() || !rows_[tile_row].exists()) return;
+    if (piece_.is_whole()) {
+      const RowOutputs& row = rows_[tile_row];
+      const float factor = row.close(params_, statistics.reference, statistics.sum, first == 0);
+      unsigned short* to = row.out(params_) + first;
+      const int columns = params_.value_dim - first;
+      for_each_pair([&](int offset, float x, float y) {
+        store_global(to + offset, Words<1>{narrow_pair<kConfig.dtype>(x * factor, y * factor)},
+                     offset < columns);
+      });
+    } else {
+      float* to = record(own_record(tile_row)) + first;
+      if (first == 0) reinterpret_cast<Statistics&>(to[kColumns]) = statistics;
+      for_each_pair(
+          [&](int offset, float x, float y) { reinterpret_cast<Floats<2>&>(to[offset]) = {x, y}; });
+    }
   }
 
-  /// The team calls this once it has written the piece's records.
+  /// The team calls this once it has stored the piece's rows.
   template <typename Team>
-  void arrive_and_merge(Completed& completed) const {
+  void merge_if_last(Completed<kConfig.tile_rows()>& completed) const {
+    if (any_lane(piece_.is_whole())) return;
     if (Team::rank() == 0) completed.count = 0;
     Team::sync();
     const int first_row = Team::rank() * member_rows();
-    if (first_row < piece_.tile_rows() && rows_[first_row].exists() &&
-        arrive(sequence_of(Team::rank()), first_row)) {
+    if (first_row < piece_.tile_rows() && rows_[first_row].sequence >= 0 && arrive(first_row)) {
       completed.first_rows[fetch_and_increment_shared(&completed.count)] = first_row;
     }
     Team::sync();
+    const unsigned rows = uniform(member_rows());
+    const unsigned tasks = uniform(completed.count) * rows;
 #pragma unroll 1
-    for (int index = 0; index < completed.count; ++index) merge<Team>(completed.first_rows[index]);
+    for (unsigned task = Team::warp(); task < tasks; task += Team::size() / kWarpThreads) {
+      const unsigned member = task < rows ? 0 : task / rows;
+      merge(completed.first_rows[member], task - member * rows);
+    }
   }
 
  private:
-  /// Where the later pieces of one phase of a member's keys are.
-  struct Ledger {
+  static constexpr int kColumns = kConfig.value_dim;
+  static constexpr int kWarpColumns = 4 * kWarpThreads;
+  static constexpr int kChunks = ceil_div(kColumns, kWarpColumns);
+  static constexpr int kBatch = 16 / kChunks;  ///< Records that are loaded at once.
+  /// The pieces of a task add up to this, however many there are.
+  static constexpr unsigned kTaskArrivals = 1024;
+
+  /// Where the pieces of one phase of a row's keys are.
+  struct alignas(16) Ledger {
     int first_team;
     int count;
     int first_row;
   };
-
-  /// The pieces of a task add up to this, however many there are.
-  static constexpr unsigned kTaskArrivals = 1024;
 
   [[nodiscard]] Phase phase() const {
     return piece_.member_rows > 0 ? Phase::kSharedKeys : Phase::kOwnKeys;
@@ -153,9 +107,10 @@ class Partials {
     return piece_.member_rows > 0 ? piece_.member_rows : piece_.rows.size();
   }
 
-  [[nodiscard]] int sequence_of(int member) const {
-    return piece_.member_rows > 0 ? planner_.plan.member(piece_.rows.begin + member)
-                                  : piece_.sequence.index;
+  // The layout of `PartialStore`, in records.
+
+  [[nodiscard]] float* record(int index) const {
+    return store_.records + Offset{index} * record_floats(kColumns);
   }
 
   [[nodiscard]] int worker_of(int team) const {
@@ -166,29 +121,36 @@ class Partials {
     return sequence * planner_.passes * planner_.team_size + piece_.column;
   }
 
-  [[nodiscard]] int rows_of(Phase phase) const {
-    return phase == Phase::kOwnKeys ? store_.own_rows : kConfig.tile_rows();
+  [[nodiscard]] int ledger(int sequence, Phase phase) const {
+    return store_.members +
+           (2 * member_slot(sequence) + static_cast<int>(phase)) * (1 + store_.member_rows);
   }
 
-  [[nodiscard]] float* opening(int worker, int row) const {
-    return store_.opening + (worker * store_.own_rows + row) * kRecord;
+  /// The record of one member's `row` in piece `index` of a phase.
+  [[nodiscard]] int record_of(int sequence, Phase phase, const Ledger& pieces, int index,
+                              int row) const {
+    const int worker = worker_of(pieces.first_team + index);
+    if (index == 0)
+      return (piece_.shares ? ledger(sequence, phase) + 1 : worker * store_.own_rows) + row;
+    if (phase == Phase::kOwnKeys) return store_.continuing_own + worker * store_.own_rows + row;
+    return store_.continuing_shared + worker * kConfig.tile_rows() + pieces.first_row + row;
   }
 
-  [[nodiscard]] float* continuing(Phase phase, int worker, int row) const {
-    float* first = phase == Phase::kOwnKeys ? store_.continuing_own : store_.continuing_shared;
-    return first + (worker * rows_of(phase) + row) * kRecord;
+  [[nodiscard]] Ledger own_ledger(int first_row) const {
+    return {piece_.teams.begin, piece_.teams.size(), first_row};
   }
 
-  [[nodiscard]] float* ledger(int sequence, Phase phase) const {
-    const Offset slot = 2 * member_slot(sequence) + static_cast<int>(phase);
-    return store_.members + slot * (1 + store_.member_rows) * kRecord;
+  [[nodiscard]] int own_record(int tile_row) const {
+    const int row = piece_.member_rows > 0 ? tile_row % piece_.member_rows : tile_row;
+    return record_of(rows_[tile_row].sequence, phase(), own_ledger(tile_row - row), piece_.index,
+                     row);
   }
 
-  /// Returns true if this was the last piece of the sequence's rows.
-  [[nodiscard]] bool arrive(int sequence, int first_row) const {
+  /// Returns true if this was the last piece of the member that starts at `first_row`.
+  [[nodiscard]] bool arrive(int first_row) const {
+    const int sequence = rows_[first_row].sequence;
     if (piece_.shares && piece_.index == 0) {
-      *reinterpret_cast<Ledger*>(ledger(sequence, phase())) = {piece_.teams.begin,
-                                                               piece_.teams.size(), first_row};
+      *reinterpret_cast<Ledger*>(record(ledger(sequence, phase()))) = own_ledger(first_row);
     }
     unsigned* counter = store_.arrivals + (piece_.shares ? block_count() + member_slot(sequence)
                                                          : worker_of(piece_.teams.begin));
@@ -199,38 +161,66 @@ class Partials {
     return is_last;
   }
 
-  template <typename Team>
-  void merge(int first_row) const {
-    const int sequence = piece_.shares ? sequence_of(first_row / member_rows()) : 0;
-#pragma unroll 1
-    for (int task = Team::rank(); task < member_rows() * (kColumns / 4); task += Team::size()) {
-      const int row = task / (kColumns / 4);
-      const int column = task % (kColumns / 4) * 4;
-      if (!rows_[first_row + row].exists()) continue;
-      Partial total;
-#pragma unroll 1
-      for (int part = piece_.shares ? 0 : 1; part < 2; ++part) {
-        const auto phase = static_cast<Phase>(part);
-        Ledger pieces{piece_.teams.begin, piece_.teams.size(), 0};
-        const float* first = opening(worker_of(piece_.teams.begin), row);
-        if (piece_.shares) {
-          pieces = *reinterpret_cast<const Ledger*>(ledger(sequence, phase));
-          first = ledger(sequence, phase) + (1 + row) * kRecord;
-        }
-        Partial opener[1];
-        opener[0].load(first, column, kColumns);
-        total.absorb<kMergeBatch>(
-            {.first = continuing(phase, worker_of(pieces.first_team + 1), pieces.first_row + row),
-             .stride = planner_.team_size * rows_of(phase) * kRecord,
-             .count = pieces.count - 1},
-            column, kColumns, params_.scores.to_bits);
-        total.absorb(opener, params_.scores.to_bits);
-      }
-      store_final<kConfig.dtype>(params_, rows_[first_row + row], column, total);
+  /// The warp merges one row, four columns of every 128 in each lane. The pieces go in a fixed
+  /// order, and each lane works out the place and the weight of one.
+  void merge(int first_row, int row) const {
+    const RowOutputs& outputs = rows_[first_row + row];
+    if (!any_lane(outputs.exists())) return;
+    Ledger shared{};
+    Ledger own = own_ledger(0);
+    if (piece_.shares) {
+      shared =
+          *reinterpret_cast<const Ledger*>(record(ledger(outputs.sequence, Phase::kSharedKeys)));
+      own = *reinterpret_cast<const Ledger*>(record(ledger(outputs.sequence, Phase::kOwnKeys)));
     }
-  }
 
-  static constexpr int kMergeBatch = 16;
+    const float to_bits = params_.scores.to_bits;
+    const int count = uniform(shared.count + own.count);
+    Statistics total;
+    Floats<4> output[kChunks]{};
+    const auto column = [](int chunk) { return chunk * kWarpColumns + 4 * lane_index(); };
+#pragma unroll 1
+    for (int first = 0; first < count; first += kBatch) {
+      // Lanes past the last piece load it again, and give it no weight.
+      const int index = lesser(first + lane_index(), count - 1);
+      const bool is_shared = index < shared.count;
+      const int place =
+          is_shared ? record_of(outputs.sequence, Phase::kSharedKeys, shared, index, row)
+                    : record_of(outputs.sequence, Phase::kOwnKeys, own, index - shared.count, row);
+      Statistics part = reinterpret_cast<const Statistics&>(record(place)[kColumns]);
+      Floats<4> values[kBatch][kChunks];
+      unrolled<kBatch>([&](int i) {
+        const float* from = record(from_lane(place, i));
+        unrolled<kChunks>([&](int chunk) {
+          values[i][chunk] =
+              reinterpret_cast<const Floats<4>&>(from[lesser(column(chunk), kColumns - 4)]);
+        });
+      });
+      if (lane_index() >= lesser(count - first, kBatch)) part = {};
+
+      const float raised = maximum(total.reference, warp_maximum(part.reference));
+      const float kept = weight_of(total.reference, raised, to_bits);
+      const float weight = weight_of(part.reference, raised, to_bits);
+      total = {.reference = raised, .sum = total.sum * kept + warp_sum(part.sum * weight)};
+      unrolled<kBatch>([&](int i) {
+        const float factor = from_lane(weight, i);
+        unrolled<4 * kChunks>([&](int j) {
+          float& x = output[j / 4].value[j % 4];
+          x = (i == 0 ? x * kept : x) + factor * values[i][j / 4].value[j % 4];
+        });
+      });
+    }
+
+    const float factor = outputs.close(params_, total.reference, total.sum, lane_index() == 0);
+    unrolled<kChunks>([&](int chunk) {
+      const float* x = output[chunk].value;
+      const auto pair = [&](int j) {
+        return narrow_pair<kConfig.dtype>(x[j] * factor, x[j + 1] * factor);
+      };
+      store_global(outputs.out(params_) + column(chunk), Words<2>{pair(0), pair(2)},
+                   column(chunk) < params_.value_dim);
+    });
+  }
 
   const DecodeParams& params_;
   const SplitPlanner& planner_;

@@ -35,12 +35,14 @@ void for_each_block(const Piece& piece, Body body) {
 /// The small part of the shared memory. A `Stage` has the key tiles as its `block`.
 template <DecodeConfig kConfig>
 class PieceStream {
+  using Loaders = Team<kWarpgroupThreads, 1>;
+
  public:
   /// The whole block calls this.
   void init(const DecodeParams& params, int block_readers) {
     if (thread_index() < kWarpThreads && elected()) {
       list_barriers_.init(kConfig.threads() / kWarpThreads - kWarpgroupWarps);
-      block_barriers_.init(block_readers, kLoadingWarps * kWarpThreads);
+      block_barriers_.init(block_readers, kCrewWarps * kWarpThreads);
     }
     if (thread_index() == kWarpThreads && params.k.has_map) {
       prefetch_map(params.k.map);
@@ -59,25 +61,31 @@ class PieceStream {
   void produce(const DecodeParams& params, Stage (&stages)[kConfig.stages]) {
     auto lists = RingCursor(lists_, list_barriers_);
     auto ring = blocks(stages);
-    Phase phase = params.planner.plan.has_groups() ? Phase::kSharedKeys : Phase::kOwnKeys;
-    Share share(params, phase);
+    const int crew = Loaders::warp() / kCrewWarps;
+    Share share(params.planner, params.prefill_cost);
+    int ready_taken = 0;
 #pragma unroll 1
     for (bool is_last = false; !is_last; lists.advance()) {
       Barrier& listed = lists.reserve();
       List& list = lists.slot();
-      const int count = share.fill(list.pieces, loaders_);
-      is_last = share.is_done() && phase == Phase::kOwnKeys;
-      if (share.is_done()) share.restart(phase = Phase::kOwnKeys);
-      if (loaders_.warp() == kWarpgroupWarps - 1) {
+      int count = take_ready(params, list, ready_taken, is_last);
+      if (count < 0) {
+        count = share.fill(list.pieces, loaders_);
+        is_last = share.is_done();
+      }
+      if (Loaders::warp() == kWarpgroupWarps - 1) {
         list.count = count;
         list.is_last = is_last;
         sync_warp();
         listed.arrive();
       }
 #pragma unroll 1
-      for (int index = 0; index < count && loaders_.warp() < kLoadingWarps; ++index) {
+      for (int index = 0; index < count; ++index) {
         const Piece& piece = list.pieces.at[index];
-        for_each_block<kKeys>(piece, [&](int first_key) { load(params, ring, piece, first_key); });
+        for_each_block<kKeys>(piece, [&](int first_key) {
+          if (ring.index() % kCrews == crew) load(params, ring, piece, first_key);
+          ring.advance();
+        });
       }
     }
   }
@@ -96,39 +104,61 @@ class PieceStream {
 
  private:
   static constexpr int kKeys = kConfig.key_rows;
-  static constexpr int kLoadingWarps = lesser(kKeys / kPageGroupRows, kWarpgroupWarps);
-  static constexpr int kWarpKeys = kKeys / kLoadingWarps;
+  static constexpr int kListPieces = kConfig.wide ? 3 : 14;
+  static constexpr int kCrews = 1;
+  static constexpr int kCrewWarps = lesser(kWarpgroupWarps / kCrews, kKeys / kPageGroupRows);
+  static constexpr int kWarpKeys = kKeys / kCrewWarps;
+  static_assert(ReadyShares::kMaxPieces >= kListPieces);
 
   struct List {
-    PieceList<kConfig.wide ? 3 : 16> pieces;
+    PieceList<kListPieces> pieces;
     int count;
     int is_last;
   };
 
+  /// Copies the plan's next pieces for this block. Returns how many, or -1 if it has none for this
+  /// layer. All its loads are under way at once.
+  int take_ready(const DecodeParams& params, List& list, int& taken, bool& is_last) {
+    constexpr int kChunks = sizeof(Piece) / 16;
+    if (params.ready == nullptr) return -1;
+    const ReadyShares::OfBlock& ready = params.ready->blocks[block_index()];
+    const int chunk =
+        lesser(taken * kChunks + Loaders::rank(), ReadyShares::kMaxPieces * kChunks - 1);
+    const Words<4> words = reinterpret_cast<const Words<4>*>(ready.pieces)[chunk];
+    const int left = lesser(ready.count, ReadyShares::kMaxPieces) - taken;
+    const bool suits = params.ready->signature == params.signature;
+    if (Loaders::rank() < kListPieces * kChunks) list.pieces.chunks[Loaders::rank()] = words;
+    Loaders::sync();
+    if (!any_lane(suits)) return -1;
+    taken += kListPieces;
+    is_last = any_lane(left <= kListPieces);
+    return uniform(clamped(left, 0, kListPieces));
+  }
+
   template <typename Ring>
-  static void load(const DecodeParams& params, Ring& ring, const Piece& piece, int first_key) {
-    const int first_row = uniform(thread_index() / kWarpThreads) * kWarpKeys;
+  static void load(const DecodeParams& params, const Ring& ring, const Piece& piece,
+                   int first_key) {
+    const int first_row = Loaders::warp() % kCrewWarps * kWarpKeys;
     const int read_rows = round_up(greater(piece.keys.end - first_key, 1), kConfig.step_keys);
-    const PagedRows<kWarpKeys, kConfig.aligned> rows(
+    const PagedRows<kWarpKeys, kConfig.aligned, Reuse::kUnlikely> rows(
         params.planner.batch.pages,
         {piece.sequence.keys, piece.keys, first_key + first_row, read_rows - first_row},
         params.k.has_map, /*every_row=*/kConfig.has_token_scales());
-    Barrier& filled = ring.reserve();
     auto& block = ring.slot().block;
-    rows.copy(block.keys, first_row, filled, params.k, piece.kv_head);
-    rows.copy(block.values, first_row, filled, params.v, piece.kv_head);
+    Barrier& filled = ring.reserve();
+    rows.copy(piece.kv_head, first_row, filled, Destination{block.keys, params.k},
+              Destination{block.values, params.v});
     if constexpr (kConfig.has_token_scales()) {
       rows.copy_numbers(block.key_scales + first_row, params.scales.k_scale, piece.kv_head);
       rows.copy_numbers(block.value_scales + first_row, params.scales.v_scale, piece.kv_head);
     }
     filled.arrive_after_copies();
-    ring.advance();
   }
 
   List lists_[2];
   RingBarriers<2> list_barriers_;
   RingBarriers<kConfig.stages> block_barriers_;
-  Team<kWarpgroupThreads, 1> loaders_;
+  Loaders loaders_;
 };
 
 }  // namespace onepass::cuda

@@ -51,6 +51,10 @@ inline int from_lane(int value, int lane) {
   return value;
 }
 
+inline float from_lane(float value, int lane) {
+  return __builtin_bit_cast(float, from_lane(__builtin_bit_cast(int, value), lane));
+}
+
 inline const char* from_lane(const char* pointer, int lane) {
   asm volatile(
       "{ .reg .b32 a, b; mov.b64 {a, b}, %0; shfl.sync.idx.b32 a, a, %1, 31, -1;"
@@ -165,6 +169,16 @@ inline float maximum(float a, float b) {
   return a;
 }
 
+inline float warp_maximum(float value) {
+  unrolled<5>([&](int step) { value = maximum(value, from_lane_xor(value, 1 << step)); });
+  return value;
+}
+
+inline float warp_sum(float value) {
+  unrolled<5>([&](int step) { value += from_lane_xor(value, 1 << step); });
+  return value;
+}
+
 /// A product that is rounded, and never fused with an addition that follows.
 inline float rounded_product(float a, float b) {
   asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -175,6 +189,11 @@ inline float rounded_product(float a, float b) {
 inline float fused(float a, float b, float c) {
   asm("fma.rn.f32 %0, %0, %1, %2;" : "+f"(a) : "f"(b), "f"(c));
   return a;
+}
+
+inline int count_bits(unsigned word) {
+  asm("popc.b32 %0, %0;" : "+r"(word));
+  return static_cast<int>(word);
 }
 
 /// A word with its lowest `count` bits set. Any count is allowed.
@@ -218,6 +237,12 @@ inline int fetch_and_increment_shared(int* counter) {
 }
 
 /// Stores if `enabled`, without a branch.
+inline void store_global(void* to, const Words<1>& w, bool enabled) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(
+                   static_cast<int>(enabled)),
+               "l"(to), "r"(w.word[0]));
+}
+
 inline void store_global(void* to, const Words<2>& w, bool enabled) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(
                    static_cast<int>(enabled)),

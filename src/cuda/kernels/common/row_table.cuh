@@ -27,19 +27,20 @@ struct RowInputs {
 struct RowOutputs {
   Slot query;  ///< Its token is -1 for a spare row.
   int head;
-  int sequence;  ///< -1 for a padding row.
+  int sequence;  ///< -1 unless the row is a member's.
+  bool is_used;
 
   [[nodiscard]] bool exists() const { return query.token >= 0; }
 
   /// Writes LSE if `with_lse`, and returns what the summed output must be multiplied by.
   [[nodiscard]] float close(const DecodeParams& params, float reference, float sum,
                             bool with_lse) const {
-    const auto [factor, lse] = close_row(params.scores, head, reference, sequence < 0 ? 0 : sum);
+    const auto [factor, lse] = close_row(params.scores, head, reference, is_used ? sum : 0);
     if (with_lse && params.lse.data != nullptr) {
       *params.lse.row<float>(query.entry, query.token, head) = lse;
     }
     const PerHeadView& descale = params.scales.v_descale;
-    if (!descale || sequence < 0) return factor;
+    if (!descale || !is_used) return factor;
     return factor * descale.float32_at(sequence, params.planner.batch.group.quotient(head));
   }
 
@@ -75,7 +76,8 @@ inline RowOutputs outputs_of(const QueryRow& row) {
   const Span& span = row.sequence.queries;
   return {.query = {.entry = span.batch, .token = row.exists ? span.first_row + row.query : -1},
           .head = row.head,
-          .sequence = row.is_used() ? row.sequence.index : -1};
+          .sequence = row.is_member ? row.sequence.index : -1,
+          .is_used = row.is_used()};
 }
 
 /// Applies the score options and the masks of a thread's two rows.

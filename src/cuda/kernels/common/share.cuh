@@ -9,7 +9,10 @@ namespace onepass::cuda {
 /// Some of a block's pieces, in shared memory. Their order does not change any result.
 template <int kCapacity>
 struct PieceList {
-  Piece at[kCapacity];
+  union {
+    Piece at[kCapacity];
+    Words<4> chunks[kCapacity * sizeof(Piece) / 16];
+  };
   int requests;
 };
 
@@ -17,24 +20,21 @@ struct PieceList {
 /// threads whose runs meet the block's share list the pieces.
 class Share {
  public:
-  Share(const DecodeParams& params, Phase phase) : params_(params), phase_(phase) {}
+  /// If the prefill kernel runs beside this one, `prefill_cost` is the units of cost that one pair
+  /// of a query and a key takes it.
+  Share(const SplitPlanner& planner, float prefill_cost)
+      : planner_(planner), prefill_cost_(prefill_cost) {}
 
   [[nodiscard]] bool is_done() const { return is_done_; }
-
-  void restart(Phase phase) {
-    phase_ = phase;
-    share_ = 0;
-    task_ = 0;
-  }
 
   /// Lists as many of the pieces that are left as fit, and returns how many. No thread may still be
   /// reading the list.
   template <int kCapacity, typename Team>
   int fill(PieceList<kCapacity>& list, Team& team) {
-    const SplitPlanner& planner = params_.planner;
-    const int each = ceil_div(planner.runs(phase_), Team::size());
+    if (!any_lane(planner_.plan.has_groups())) phase_ = Phase::kOwnKeys;
+    const int each = ceil_div(planner_.runs(phase_), Team::size());
     const Range runs{.begin = Team::rank() * each,
-                     .end = lesser((Team::rank() + 1) * each, planner.runs(phase_))};
+                     .end = lesser((Team::rank() + 1) * each, planner_.runs(phase_))};
     if (Team::rank() == 0) list.requests = 0;
     if (share_ > 0) Team::sync();
 
@@ -48,7 +48,7 @@ class Share {
     for (bool measuring = share_ == 0;; measuring = false) {
 #pragma unroll 1
       for (; run_ < runs.end; ++run_) {
-        if (looked_up != run_) whole = planner.whole_run(phase_, run_);
+        if (looked_up != run_) whole = planner_.whole_run(phase_, run_);
         looked_up = run_;
         if (measuring) {
           measure(whole, own);
@@ -58,11 +58,16 @@ class Share {
       }
       if (!measuring) break;
       place(own, team);
+      share_ = uniform(share_);
       run_ = meets_share(own.cost) ? runs.begin : runs.end;
     }
     Team::sync();
     const int requests = uniform(list.requests);
-    is_done_ = requests <= kCapacity;
+    if (requests <= kCapacity) {
+      is_done_ = phase_ == Phase::kOwnKeys;
+      phase_ = Phase::kOwnKeys;
+      share_ = 0;
+    }
     return lesser(requests, kCapacity);
   }
 
@@ -79,7 +84,7 @@ class Share {
   static int saturated(Offset cost) { return static_cast<int>(lesser<Offset>(cost, kMaxCost)); }
 
   [[nodiscard]] int share_begin() const {
-    return saturated(Offset{params_.planner.team_size.quotient(block_index())} * share_);
+    return saturated(Offset{planner_.team_size.quotient(block_index())} * share_);
   }
 
   /// Whether `cost` from `start_` on meets the share. Only bad lengths can fill the whole line, and
@@ -89,7 +94,7 @@ class Share {
   }
 
   void measure(const Piece& whole, Totals& own) const {
-    const TaskRun run = params_.planner.tasks_of(whole);
+    const TaskRun run = planner_.tasks_of(whole);
     own.cost = saturated(own.cost + Offset{run.tasks} * run.cost);
     if (run.tasks > 0) {
       own.dearest = greater(own.dearest, run.cost);
@@ -97,8 +102,8 @@ class Share {
       // Each of a prefill's queries sees its own share of the new keys, on average a half.
       const auto queries = static_cast<float>(whole.sequence.queries.length);
       const float keys = maximum(static_cast<float>(whole.keys.size()) - queries / 2, 0);
-      const float seen = lesser(keys, static_cast<float>(params_.planner.visibility.left));
-      const float cost = lesser<float>(params_.prefill_cost * queries * seen, kMaxPrefill);
+      const float seen = lesser(keys, static_cast<float>(planner_.visibility.left));
+      const float cost = lesser<float>(prefill_cost_ * queries * seen, kMaxPrefill);
       own.prefill = lesser(own.prefill + static_cast<int>(cost), kMaxPrefill);
     }
   }
@@ -108,32 +113,32 @@ class Share {
     const int through = running_sum_of_lanes(own.cost, kMaxCost);
     Totals all;
     start_ = through - own.cost;
+    const int own_warp = Team::warp();
     team.gather(
         Totals{through, -least_of_lanes(-own.dearest), sum_of_lanes(own.prefill)},
         [&](int warp, const Totals& part) {
-          if (warp == Team::warp()) start_ += all.cost;
+          if (warp == own_warp) start_ += all.cost;
           all = {.cost = static_cast<int>(lesser<unsigned>(0U + all.cost + part.cost, kMaxCost)),
                  .dearest = greater(all.dearest, part.dearest),
                  .prefill = all.prefill + part.prefill};
         });
-    share_ = all.cost == kMaxCost ? kMaxCost
-                                  : params_.planner.share(all.cost, all.dearest, teams_for(all));
+    share_ =
+        all.cost == kMaxCost ? kMaxCost : planner_.share(all.cost, all.dearest, teams_for(all));
   }
 
   /// Returns false if the list is full.
   template <int kCapacity>
   bool list_run(const Piece& whole, PieceList<kCapacity>& list) {
-    const SplitPlanner& planner = params_.planner;
-    const TaskRun run = planner.tasks_of(whole);
+    const TaskRun run = planner_.tasks_of(whole);
     if (task_ == 0 && run.tasks > 1) task_ = greater(share_begin() - start_, 0) / run.cost;
 #pragma unroll 1
     for (; task_ < run.tasks && start_ + task_ * run.cost - share_ < share_begin(); ++task_) {
       const int start = start_ + task_ * run.cost;
-      const Range teams = planner.teams_of(start, run.cost, share_);
-      if (!teams.contains(planner.team_size.quotient(block_index()))) continue;
+      const Range teams = planner_.teams_of(start, run.cost, share_);
+      if (!teams.contains(planner_.team_size.quotient(block_index()))) continue;
       const int slot = fetch_and_increment_shared(&list.requests);
       if (slot >= kCapacity) return false;
-      list.at[slot] = planner.piece(whole, task_, {start, share_, teams, block_index()});
+      list.at[slot] = planner_.piece(whole, task_, {start, share_, teams, block_index()});
     }
     start_ += run.tasks * run.cost;
     task_ = 0;
@@ -143,15 +148,16 @@ class Share {
   /// Decode is bound by memory and prefill by arithmetic, so they are given multiprocessors in
   /// proportion to their work, and run side by side. The blocks left without a share make room.
   [[nodiscard]] int teams_for(const Totals& all) const {
-    const int teams = params_.planner.team_size.quotient(block_count());
+    const int teams = planner_.team_size.quotient(block_count());
     if (all.prefill == 0) return teams;
     const auto cost = static_cast<float>(all.cost);
     const float fraction = cost * reciprocal(cost + static_cast<float>(all.prefill));
     return clamped(static_cast<int>(fraction * static_cast<float>(teams) + 0.75F), 1, teams);
   }
 
-  const DecodeParams& params_;
-  Phase phase_;
+  const SplitPlanner& planner_;
+  float prefill_cost_;
+  Phase phase_ = Phase::kSharedKeys;
   int share_ = 0;  ///< 0 until the runs are measured.
   bool is_done_ = false;
   int run_ = 0;  ///< With `task_`, the next task that this thread looks at.

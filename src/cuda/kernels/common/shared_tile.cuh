@@ -38,12 +38,33 @@ struct alignas(1024) SharedTile {
     }
   }
 
-  /// Where this lane points when its warp loads 16 rows by 16 columns, as one step of an operand.
-  [[nodiscard]] unsigned step_address(unsigned first_row, unsigned step) const {
+  /// Where a lane points when its warp loads 16 rows by 16 columns, as one step of an operand.
+  struct StepAddress {
+    unsigned bytes;
+
+    /// `steps` must not carry out of the panel unless this step is the first of one.
+    [[nodiscard]] unsigned after(int rows, int steps) const {
+      return (bytes ^ steps % kStepsPerPanel * 2 * kStepDepth) +
+             steps / kStepsPerPanel * kPanelBytes + rows * kPanelRowBytes;
+    }
+  };
+
+  /// Gives the upper and lower 8 rows of the first 8 columns, then of the next.
+  [[nodiscard]] StepAddress step_address(unsigned first_row, unsigned step) const {
     const unsigned lane = lane_index();
-    const unsigned chunk = step % kStepsPerPanel * 2 + lane / kWarpRows;
-    return shared_address(
-        &chunks[step / kStepsPerPanel][first_row + lane % kWarpRows][chunk ^ lane % 8]);
+    return address_of(first_row + lane % 16, step, lane / 16);
+  }
+
+  /// Gives all 16 columns of the upper 8 rows, then of the lower, as `mma` takes a transposed right
+  /// operand.
+  [[nodiscard]] StepAddress right_step_address(unsigned first_row, unsigned step) const {
+    const unsigned lane = lane_index();
+    return address_of(first_row + lane / 16 * 8 + lane % 8, step, lane / 8 % 2);
+  }
+
+  [[nodiscard]] StepAddress address_of(unsigned row, unsigned step, unsigned side) const {
+    const unsigned chunk = step % kStepsPerPanel * 2 + side;
+    return {shared_address(&chunks[step / kStepsPerPanel][row][chunk ^ lane_index() % 8])};
   }
 };
 
@@ -51,11 +72,11 @@ struct alignas(1024) SharedTile {
 template <DType kType, int kRows, int kColumns>
 void accumulate_step(Accumulator<kRows>& product, const Words<4>& left,
                      const SharedTile<kRows, kColumns>& right, int step) {
-  const unsigned address = right.step_address(0, step);
+  const auto address = right.right_step_address(0, step);
   unrolled<kRows / kWarpRows>([&](int piece) {
-    const Words<4> b = load_matrices(address + piece * kWarpRows * kPanelRowBytes);
-    mma<kType>(&product.value[8 * piece], left, b.word[0], b.word[2]);
-    mma<kType>(&product.value[8 * piece + 4], left, b.word[1], b.word[3]);
+    const Words<4> b = load_matrices(address.after(piece * kWarpRows, 0));
+    mma<kType>(&product.value[8 * piece], left, b.word[0], b.word[1]);
+    mma<kType>(&product.value[8 * piece + 4], left, b.word[2], b.word[3]);
   });
 }
 

@@ -60,12 +60,12 @@ class Softmax {
     return true;
   }
 
-  /// Turns any block into probabilities against the true maxima, and returns what the output summed
-  /// so far must be multiplied by. A row's bits then depend on no other row.
+  /// Turns any block into probabilities against references that it checks first, and returns what
+  /// the output summed so far must be multiplied by. A row's bits then depend on no other row.
   template <int kKeys>
   [[nodiscard]] PerRow<float> follow(Accumulator<kKeys>& scores) {
     PerRow<float> factor;
-    const PerRow<float> added = exponentiate(scores, follow_maxima(scores, factor));
+    const PerRow<float> added = exponentiate(scores, follow_maxima(scores, factor, kSlackBits));
     unrolled<2>([&](int half) { sum_[half] = fused(sum_[half], factor[half], added[half]); });
     return factor;
   }
@@ -83,6 +83,8 @@ class Softmax {
   /// A thread's sum over one block stays under this. It keeps probabilities inside float16's range,
   /// and gives a key that rules its row the probability 1, which narrowing does not round.
   static constexpr float kSumLimit = 256;
+  /// A reference that lags by no more than this is left, so that the output is seldom corrected.
+  static constexpr float kSlackBits = 5;
   /// Up to this sum, probabilities are accurate enough to be scaled back.
   static constexpr float kRepairLimit = 0x1p64F;
   /// Up to this exponent, rounding `reference * to_bits` moves a probability by under 2^-14.
@@ -99,16 +101,20 @@ class Softmax {
     return scores.partial_row_sums();
   }
 
-  /// Raises the references to the true maxima, and returns the offsets to exponentiate with.
+  /// Raises each reference that is more than `slack_bits` under its row's maximum, and returns the
+  /// offsets to exponentiate with.
   template <int kKeys>
-  PerRow<float> follow_maxima(Accumulator<kKeys>& scores, PerRow<float>& factor) {
+  PerRow<float> follow_maxima(Accumulator<kKeys>& scores, PerRow<float>& factor,
+                              float slack_bits = 0) {
     const PerRow<float> maxima = scores.row_maxima();
     PerRow<float> base;
     PerRow<float> offset;
     bool blind = false;  // A row has seen no key yet.
     bool huge = false;
     unrolled<2>([&](int half) {
-      const float raised = maximum(reference_[half], maxima[half]);
+      const bool stays =
+          slack_bits > 0 && (maxima[half] - reference_[half]) * to_bits_ <= slack_bits;
+      const float raised = stays ? reference_[half] : maximum(reference_[half], maxima[half]);
       blind |= raised == -kInfinity;
       base[half] = raised == -kInfinity ? 0 : raised;
       factor[half] = power_of_two((reference_[half] - base[half]) * to_bits_);

@@ -18,7 +18,8 @@ class Team {
   template <typename Value, typename Body>
   void gather(const Value& value, Body body) {
     static_assert(sizeof(Value) <= sizeof(slots_[0]));
-    if (lane_index() == kWarpThreads - 1) reinterpret_cast<Value&>(slots_[warp()]) = value;
+    auto& own_slot = reinterpret_cast<Value&>(slots_[warp()]);
+    if (lane_index() == kWarpThreads - 1) own_slot = value;
     sync();
     unrolled<kWarps>([&](int from) { body(from, reinterpret_cast<const Value&>(slots_[from])); });
     sync();
@@ -35,7 +36,7 @@ class Team {
     return value;
   }
 
-  static int warp() { return rank() / kWarpThreads; }
+  static int warp() { return uniform(rank() / kWarpThreads); }
 
  private:
   static constexpr int kWarps = kThreads / kWarpThreads;

@@ -13,20 +13,17 @@ using Consumers = Team<kDecodeWarps * kWarpThreads, 2, /*kFirstThread=*/kWarpgro
 
 template <DecodeConfig kConfig>
 struct DecodeShared {
-  /// The output columns that the warps merge at once.
-  static constexpr int kColumns = lesser(kConfig.value_dim, kConfig.stages <= 3 ? 128 : 64);
-
-  /// A piece's last block makes way for the warps' results.
+  /// A piece's last block makes way for the results of the warps that do not store.
   union Stage {
     KeyBlock<kConfig> block;
-    float records[kDecodeWarps][kWarpRows * record_floats(kColumns)];
+    typename DecodeWarp<kConfig>::Handover handovers[kDecodeWarps - 1];
   };
 
   Stage stages[kConfig.stages];
   PieceStream<kConfig> stream;
   RowInputs row_inputs[kConfig.tile_rows()];
   RowOutputs row_outputs[kConfig.tile_rows()];
-  typename Partials<kConfig>::Completed completed;
+  Completed<kConfig.tile_rows()> completed;
 };
 
 /// A warp's job: 16 rows of the tile, one part of their output, and every `depth`-th step of keys.
@@ -41,7 +38,7 @@ struct WarpGrid {
 
   explicit WarpGrid(int rows) {
     constexpr int kMaxDepth = kConfig.invariant ? 1 : kConfig.key_rows / kConfig.step_keys;
-    const int warp = uniform(Consumers::warp());
+    const int warp = Consumers::warp();
     place = warp % kPlaces;
     part = kConfig.value_parts() > 1 ? warp / kPlaces : 0;
     first_row = place;
@@ -54,46 +51,6 @@ struct WarpGrid {
 
   [[nodiscard]] int first_step() const { return place & (depth - 1); }
 };
-
-/// Merges the warps' results, and writes them as final or for a later merge.
-template <DecodeConfig kConfig>
-void finish_piece(DecodeShared<kConfig>& shared, typename DecodeShared<kConfig>::Stage& stage,
-                  const DecodeParams& params, const Piece& piece, const WarpGrid<kConfig>& grid,
-                  DecodeWarp<kConfig>& warp) {
-  constexpr int kColumns = DecodeShared<kConfig>::kColumns;
-  constexpr int kRecord = record_floats(kColumns);
-  const int rows = piece.tile_rows();
-  const Partials<kConfig> partials(params, piece, shared.row_outputs);
-
-#pragma unroll 1
-  for (int first = 0; first < kConfig.value_dim; first += kColumns) {
-    Consumers::sync();
-    constexpr int kOwnColumns = DecodeWarp<kConfig>::kOwnColumns;
-    unrolled<ceil_div(kOwnColumns, kColumns)>([&](int chunk) {
-      if (grid.part * kOwnColumns + chunk * kColumns != first) return;
-      warp.template store<kColumns>(stage.records[grid.place], rows - grid.first_row,
-                                    chunk * kColumns);
-    });
-    Consumers::sync();
-#pragma unroll 1
-    for (int task = Consumers::rank(); task < rows * (kColumns / 4); task += Consumers::size()) {
-      const int row = task / (kColumns / 4);
-      const int column = task % (kColumns / 4) * 4;
-      if (first + column >= kConfig.value_dim || !shared.row_outputs[row].exists()) continue;
-      Partial total;
-      total.absorb<4>(
-          {.first = &stage.records[row / kWarpRows * grid.depth][row % kWarpRows * kRecord],
-           .stride = kWarpRows * kRecord,
-           .count = grid.depth},
-          column, kColumns, params.scores.to_bits);
-      if (piece.is_whole()) {
-        store_final<kConfig.dtype>(params, shared.row_outputs[row], first + column, total);
-      } else {
-        total.store(partials.record(row), first + column, kConfig.value_dim);
-      }
-    }
-  }
-}
 
 template <DecodeConfig kConfig, typename Blocks>
 void decode_piece(DecodeShared<kConfig>& shared, Blocks& blocks, const DecodeParams& params,
@@ -123,14 +80,20 @@ void decode_piece(DecodeShared<kConfig>& shared, Blocks& blocks, const DecodePar
     if (first_key + kConfig.key_rows < end_key) blocks.release();
   });
 
-  finish_piece(shared, blocks.slot(), params, piece, grid, warp);
+  // The first of the warps that have the same rows adds the others' results to its own.
+  auto* handovers = blocks.slot().handovers + grid.part * WarpGrid<kConfig>::kPlaces + grid.place;
+  const bool stores = grid.first_step() == 0;
+  if (grid.depth > 1) {
+    Consumers::sync();
+    if (!stores && has_rows) warp.hand_over(handovers[-1]);
+    Consumers::sync();
+  }
+  const Results<kConfig> results(params, piece, shared.row_outputs);
+  if (stores && has_rows) warp.store(results, grid.first_row, handovers, grid.depth - 1);
   publish_to_async_units();
   sync_warp();
   blocks.release();
-  if (!piece.is_whole()) {
-    Partials<kConfig>(params, piece, shared.row_outputs)
-        .template arrive_and_merge<Consumers>(shared.completed);
-  }
+  results.template merge_if_last<Consumers>(shared.completed);
 }
 
 extern "C" __global__ __launch_bounds__(kDecode.threads(), 1) void onepass_decode(

@@ -39,20 +39,37 @@ class DecodeWarp {
     multiply_values(narrow<kType>(scores), block, row);
   }
 
-  /// Writes `kColumns` columns, from its own `first_column` on, as records for the warp's first
-  /// `rows` rows. `first_column` must be a constant.
-  template <int kColumns>
-  void store(float* records, int rows, int first_column) {
+  /// One warp's result, in the register layout that all warps share.
+  struct Handover {
+    Floats<4> output[kOwnColumns / 8][kWarpThreads];
+    PerRow<Statistics> statistics[kWarpThreads];
+  };
+
+  void hand_over(Handover& to) {
+    to.statistics[lane_index()] = finish();
+    unrolled<kOwnColumns / 8>([&](int piece) {
+      const float* x = &output_.value[4 * piece];
+      to.output[piece][lane_index()] = {x[0], x[1], x[2], x[3]};
+    });
+  }
+
+  /// Adds what `count` other warps found for the same rows, and writes the sum.
+  void store(const Results<kConfig>& results, int first_row, const Handover* others, int count) {
+    PerRow<Statistics> total = finish();
+#pragma unroll 1
+    for (int other = 0; other < count; ++other) add(others[other], total);
     unrolled<2>([&](int half) {
-      const float sum = softmax_.row_sum(half);
-      if (row_in_warp(half) >= rows) return;
-      float* record = records + row_in_warp(half) * record_floats(kColumns);
-      Partial::store_statistics(record, kColumns, softmax_.references()[half], sum);
-      unrolled<Output::kSlots>([&](int slot) {
-        const int piece = slot / 2;
-        const int column = piece / kPer * 8 * kPer + slot % 2 * kPer + piece % kPer - first_column;
-        if (column < 0 || column >= kColumns) return;
-        record[column + 2 * kPer * lane_in_quad()] = output_.at(half, slot) * weight_unit_[half];
+      const int first_column = part_ * kOwnColumns + 2 * kPer * lane_in_quad();
+      results.store(first_row + row_in_warp(half), total[half], first_column, [&](auto body) {
+        // Of every 8 * kPer columns, the lane has 2 * kPer neighbours.
+        const auto value = [&](int chunk, int i) {
+          return output_.at(half, 2 * (chunk * kPer + i % kPer) + i / kPer);
+        };
+        unrolled<kOwnColumns / 8>([&](int pair) {
+          const int chunk = pair / kPer;
+          const int i = pair % kPer * 2;
+          body(chunk * 8 * kPer + i, value(chunk, i), value(chunk, i + 1));
+        });
       });
     });
   }
@@ -69,23 +86,48 @@ class DecodeWarp {
   using Scores = Accumulator<kKeys>;
   using Output = Accumulator<kOwnColumns>;
 
+  PerRow<Statistics> finish() {
+    output_ *= weight_unit_;
+    return per_row(
+        [&](int half) { return Statistics{softmax_.references()[half], softmax_.row_sum(half)}; });
+  }
+
+  void add(const Handover& other, PerRow<Statistics>& total) {
+    PerRow<float> kept;
+    PerRow<float> weight;
+    unrolled<2>([&](int half) {
+      const Statistics part = other.statistics[lane_index()][half];
+      const float raised = maximum(total[half].reference, part.reference);
+      kept[half] = weight_of(total[half].reference, raised, params_.scores.to_bits);
+      weight[half] = weight_of(part.reference, raised, params_.scores.to_bits);
+      total[half] = {raised, total[half].sum * kept[half] + part.sum * weight[half]};
+    });
+    unrolled<kOwnColumns / 8>([&](int piece) {
+      const Floats<4> values = other.output[piece][lane_index()];
+      unrolled<4>([&](int i) {
+        float& x = output_.value[4 * piece + i];
+        x = x * kept[i / 2] + values.value[i] * weight[i / 2];
+      });
+    });
+  }
+
   void load_queries(int half) {
     struct Element {
       char bytes[kConfig.float8_queries ? 1 : 2];
     };
-    const Element* from = rows_[8 * half].template row_in<Element>(params_.q);
+    const Element* row = rows_[8 * half].template row_in<Element>(params_.q);
     unrolled<2 * kKeySteps>([&](int chunk) {
       // The lane's two units of this chunk of K meet these values.
       const int column = (4 * chunk + lane_in_quad()) * 2 * kPer;
       Words<kPer> values{};
-      if (from != nullptr && column < params_.head_dim) {
+      if (row != nullptr && column < params_.head_dim) {
         if constexpr (kConfig.float8_queries) {
-          const auto bytes = reinterpret_cast<const Words<kPer / 2>&>(from[column]);
+          const auto bytes = reinterpret_cast<const Words<kPer / 2>&>(row[column]);
           unrolled<kPer>([&](int i) {
             values.word[i] = widen_float8_pair<kType>(bytes.word[i / 2] >> i % 2 * 16);
           });
         } else {
-          values = reinterpret_cast<const Words<kPer>&>(from[column]);
+          values = reinterpret_cast<const Words<kPer>&>(row[column]);
         }
       }
       unrolled<kPer>([&](int j) {
@@ -111,12 +153,13 @@ class DecodeWarp {
 
   Scores multiply_keys(const KeyBlock<kConfig>& block, int row) const {
     Scores scores{};
+    const auto keys = block.keys.right_step_address(row, 0);
     unrolled<kKeySteps>([&](int step) {
       unrolled<kKeys / 16>([&](int piece) {
-        const Words<4> k = load_matrices(block.keys.step_address(row + 16 * piece, step));
+        const Words<4> k = load_matrices(keys.after(16 * piece, step));
         unrolled<2>([&](int i) {
           multiply_units<1, 0>(&scores.value[8 * piece + 4 * i], &queries_.step[step * kPer],
-                               k.word[i], k.word[i + 2]);
+                               k.word[2 * i], k.word[2 * i + 1]);
         });
       });
     });
@@ -124,10 +167,10 @@ class DecodeWarp {
   }
 
   void multiply_values(const Operand<kKeys>& weights, const KeyBlock<kConfig>& block, int row) {
+    const auto values = block.values.step_address(row, part_ * kValueSteps);
     unrolled<kKeys / 16>([&](int piece) {
       unrolled<kValueSteps>([&](int step) {
-        const Words<4> v = load_matrices_transposed(
-            block.values.step_address(row + 16 * piece, part_ * kValueSteps + step));
+        const Words<4> v = load_matrices_transposed(values.after(16 * piece, step));
         unrolled<2>([&](int i) {
           multiply_units<0, 1>(&output_.value[4 * kPer * (2 * step + i)], &weights.step[piece],
                                v.word[2 * i], v.word[2 * i + 1]);

@@ -24,7 +24,7 @@ struct LatentShared {
   struct Weights {
     Words<4> probabilities[kConfig.key_rows / kStepDepth][kWarpgroupThreads];
     float correction[kSlabRows];
-    Partial::Statistics statistics[kSlabRows];
+    Statistics statistics[kSlabRows];
   };
 
   Stage stages[kConfig.stages];
@@ -34,7 +34,7 @@ struct LatentShared {
   RingBarriers<1> weight_barriers;
   PieceStream<kConfig> stream;
   RowOutputs row_outputs[kSlabRows];
-  typename Partials<kConfig>::Completed completed;
+  Completed<kSlabRows> completed;
 
   auto weights() { return RingCursor(weight_slots, weight_barriers); }
 };
@@ -50,23 +50,18 @@ PerRow<RowInputs> load_queries(LatentShared<kConfig>& shared, const DecodeParams
     return reinterpret_cast<const char*>(own.row_in<unsigned short>(view));
   };
   Scorers::sync();
-  gather_rows<kConfig.head_dim, true>(shared.queries.template columns<kConfig.head_dim>(0),
-                                      first_row, bytes_of_row(params.q), 0,
-                                      {.row_bytes = 2 * params.head_dim});
+  gather_rows<true>(shared.queries.template columns<kConfig.head_dim>(0), first_row,
+                    bytes_of_row(params.q), 0, {.row_bytes = 2 * params.head_dim});
   if constexpr (kConfig.latent) {
-    gather_rows<kConfig.value_dim, true>(
-        shared.queries.template columns<kConfig.value_dim>(kConfig.head_dim), first_row,
-        bytes_of_row(params.qv), 0, {.row_bytes = 2 * params.value_dim});
+    gather_rows<true>(shared.queries.template columns<kConfig.value_dim>(kConfig.head_dim),
+                      first_row, bytes_of_row(params.qv), 0, {.row_bytes = 2 * params.value_dim});
   }
   end_copy_group();
   wait_for_copies<0>();
   publish_to_async_units();
   Scorers::sync();
   return per_row([&](int half) {
-    const auto of_row = [&](auto value) {
-      return __builtin_bit_cast(decltype(value),
-                                from_lane(__builtin_bit_cast(int, value), row_in_warp(half)));
-    };
+    const auto of_row = [&](auto value) { return from_lane(value, row_in_warp(half)); };
     return RowInputs{.keys = {of_row(own.keys.begin), of_row(own.keys.end)},
                      .alibi = {of_row(own.alibi.slope), of_row(own.alibi.position)}};
   });
@@ -140,28 +135,16 @@ class HalfOutput {
     keys.release();
   }
 
-  void store(const DecodeParams& params, const Piece& piece, const RowOutputs* rows,
-             const Partials<kConfig>& partials) {
+  void store(const Results<kConfig>& results) {
     unrolled<2>([&](int half) {
-      const RowOutputs& row = rows[row_in_slab(half)];
-      if (!row.exists()) return;
-      const auto [reference, sum] = statistics_[half];
       const int first = first_column_ + Accumulator<kPart>::first_column();
-      if (piece.is_whole()) {
-        const float factor = row.close(params, reference, sum, first == 0);
-        unsigned short* to = row.out(params) + first;
-        for_each_pair(half, [&](int offset, float x, float y) {
-          if (first + offset >= params.value_dim) return;
-          reinterpret_cast<unsigned&>(to[offset]) =
-              narrow_pair<kConfig.dtype>(x * factor, y * factor);
+      results.store(row_in_slab(half), statistics_[half], first, [&](auto body) {
+        unrolled<kColumns / 8>([&](int pair) {
+          auto& part = parts_[pair / (kPart / 8)];
+          const int slot = pair % (kPart / 8) * 2;
+          body(8 * pair, part.at(half, slot), part.at(half, slot + 1));
         });
-      } else {
-        float* record = partials.record(row_in_slab(half));
-        if (first == 0) Partial::store_statistics(record, kConfig.value_dim, reference, sum);
-        for_each_pair(half, [&](int offset, float x, float y) {
-          reinterpret_cast<Floats<2>&>(record[first + offset]) = {x, y};
-        });
-      }
+      });
     });
   }
 
@@ -171,18 +154,9 @@ class HalfOutput {
   static constexpr int kPart = kConfig.product_columns();
   static constexpr int kParts = kColumns / kPart;
 
-  template <typename Body>
-  void for_each_pair(int half, Body body) {
-    unrolled<kColumns / 8>([&](int pair) {
-      auto& part = parts_[pair / (kPart / 8)];
-      const int slot = pair % (kPart / 8) * 2;
-      body(8 * pair, part.at(half, slot), part.at(half, slot + 1));
-    });
-  }
-
   int first_column_;
   Accumulator<kPart> parts_[kParts]{};
-  PerRow<Partial::Statistics> statistics_{};
+  PerRow<Statistics> statistics_{};
 };
 
 template <DecodeConfig kConfig>
@@ -197,9 +171,9 @@ void accumulate_pieces(LatentShared<kConfig>& shared, const DecodeParams& params
     Accumulators::sync();
     HalfOutput<kConfig> output(side);
     for_each_block<kConfig.key_rows>(piece, [&](int) { output.accumulate(weights, keys); });
-    const Partials<kConfig> partials(params, piece, shared.row_outputs);
-    output.store(params, piece, shared.row_outputs, partials);
-    if (!piece.is_whole()) partials.template arrive_and_merge<Accumulators>(shared.completed);
+    const Results<kConfig> results(params, piece, shared.row_outputs);
+    output.store(results);
+    results.template merge_if_last<Accumulators>(shared.completed);
   });
 }
 

@@ -174,7 +174,7 @@ class PrefillLoop {
 
   [[nodiscard]] Words<4> load_queries(int step) const {
     const int warp = thread_index() / kWarpThreads % kWarpgroupWarps;
-    return load_matrices(queries_.slot().step_address(warp * kWarpRows, step));
+    return load_matrices(queries_.slot().step_address(warp * kWarpRows, step).bytes);
   }
 
   template <int kWidth>
