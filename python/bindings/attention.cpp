@@ -145,7 +145,7 @@ nb::object new_lse(const Arrays& arrays, nb::handle q, const Problem& problem) {
 void run(Arrays& arrays, nb::handle q, const Problem& problem) {
   const Device device = problem.q.device;
   const Execution execution{.stream = arrays.current_stream(device),
-                            .workspace = arrays.workspace(q, device, workspace_bytes(problem))};
+                            .allocator = arrays.workspace_allocator(q, device)};
   const nb::gil_scoped_release released;
   onepass::attention(problem, execution);
 }
@@ -210,9 +210,8 @@ nb::tuple attention_backward(const Framework& framework, const nb::tuple& inputs
   if (forward.sinks) problem.dsinks = gradient("dsinks", nb::none(), q, *forward.sinks, "float32");
 
   const Device device = forward.q.device;
-  const Execution execution{
-      .stream = arrays.current_stream(device),
-      .workspace = arrays.workspace(q, device, backward_workspace_bytes(problem))};
+  const Execution execution{.stream = arrays.current_stream(device),
+                            .allocator = arrays.workspace_allocator(q, device)};
   {
     const nb::gil_scoped_release released;
     onepass::attention_backward(problem, execution);
