@@ -23,6 +23,8 @@ constexpr BackwardConfig kBackward{
     .head_dim = 80, .value_dim = 80, .softcap = true, .alibi = true, .query_stages = 2};
 constexpr DeltaConfig kDelta;
 
+constexpr bool kRowsAreAligned = true;
+
 template <bool kAdd, int kRowsAreDepth, int kLeftRowsAreDepth = 0, int kResults, typename Left>
 void wgmma(float (&results)[kResults], const Left& left, unsigned long long right);
 
@@ -32,5 +34,7 @@ void wgmma(float (&results)[kResults], const Left& left, unsigned long long righ
 #include "cuda/kernels/sm90/backward/kernel.cuh"
 #include "cuda/kernels/sm90/backward/sinks.cuh"
 #include "cuda/kernels/sm90/forward.cuh"
+#include "cuda/kernels/sm90/merge.cuh"
+#include "cuda/kernels/sm90/write_cache.cuh"
 
 #pragma clang force_cuda_host_device end

@@ -17,7 +17,8 @@ namespace onepass {
 /// that no query sees get zeros. The inputs may hold anything in padding rows.
 struct BackwardProblem {
   /// The forward call. Its out and lse are inputs here, and lse is required. Both are used as
-  /// given, so those of a larger set of keys give these keys' share of the gradients.
+  /// given, so those of a larger set of keys give these keys' share of the gradients. It may
+  /// have no cache layout, narrow type, interleave, qv or plan, and head sizes only to 256.
   Problem forward;
   Tensor dout;                 ///< The gradient of out, with its shape and type.
   std::optional<Tensor> dlse;  ///< The gradient of lse, with its shape and type. Default: 0.

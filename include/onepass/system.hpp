@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -42,7 +43,12 @@ struct LayerKind {
   int value_dim = 128;
   bool softcap = false;
   bool alibi = false;
-  bool backward = false;  ///< It is trained, so it needs the kernels of both passes.
+  std::optional<DType> cache_dtype;  ///< If k and v are narrow.
+  bool float8_queries = false;
+  bool latent = false;  ///< It passes `qv`.
+  bool paged = false;
+  bool batch_invariant = false;
+  bool backward = false;  ///< Also the backward pass, if such a layer has one.
 };
 
 struct WarmedKernel {

@@ -1,6 +1,7 @@
 #include "onepass/attention.hpp"
 
 #include "api/dispatch.hpp"
+#include "api/workspace.hpp"
 #include "core/call.hpp"
 #include "core/errors.hpp"
 
@@ -14,7 +15,9 @@ std::size_t workspace_bytes(const Problem& problem) {
 void attention(const Problem& problem, const Execution& execution) {
   require(execution.threads >= 0, "threads (", execution.threads, ") must not be negative");
   const Call call = validate(problem);
-  if (!call.empty()) backend_of(call.device.kind).forward(call, execution);
+  if (call.empty()) return;
+  const Backend& backend = backend_of(call.device.kind);
+  backend.forward(call, with_workspace(execution, [&] { return backend.workspace_bytes(call); }));
 }
 
 }  // namespace onepass

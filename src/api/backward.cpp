@@ -1,6 +1,7 @@
 #include "onepass/backward.hpp"
 
 #include "api/dispatch.hpp"
+#include "api/workspace.hpp"
 #include "core/backward_call.hpp"
 #include "core/errors.hpp"
 
@@ -14,7 +15,10 @@ std::size_t backward_workspace_bytes(const BackwardProblem& problem) {
 void attention_backward(const BackwardProblem& problem, const Execution& execution) {
   require(execution.threads >= 0, "threads (", execution.threads, ") must not be negative");
   const BackwardCall call = validate(problem);
-  if (!call.empty()) backend_of(call.forward.device.kind).backward(call, execution);
+  if (call.empty()) return;
+  const Backend& backend = backend_of(call.forward.device.kind);
+  const auto needed_bytes = [&] { return backend.backward_workspace_bytes(call); };
+  backend.backward(call, with_workspace(execution, needed_bytes));
 }
 
 }  // namespace onepass

@@ -1,13 +1,12 @@
 // The C API: its structs become a `Problem`, and exceptions become status codes.
-#include <array>
-#include <cstdio>
-#include <exception>
 #include <optional>
 
+#include "api/c_bridge.hpp"
 #include "core/errors.hpp"
 #include "onepass/attention.hpp"
 #include "onepass/backward.hpp"
 #include "onepass/onepass.h"
+#include "onepass/plan.hpp"
 #include "onepass/system.hpp"
 
 namespace onepass {
@@ -25,27 +24,11 @@ static_assert(same(ONEPASS_INVALID_ARGUMENT, ErrorCode::kInvalidArgument) &&
               same(ONEPASS_INTERNAL, ErrorCode::kInternal));
 static_assert(same(ONEPASS_FLOAT32, DType::kFloat32) && same(ONEPASS_FLOAT16, DType::kFloat16) &&
               same(ONEPASS_BFLOAT16, DType::kBFloat16) && same(ONEPASS_INT32, DType::kInt32) &&
-              same(ONEPASS_INT64, DType::kInt64));
+              same(ONEPASS_INT64, DType::kInt64) && same(ONEPASS_FLOAT8, DType::kFloat8) &&
+              same(ONEPASS_INT8, DType::kInt8) && same(ONEPASS_INT4_PAIR, DType::kInt4Pair));
 static_assert(same(ONEPASS_CPU, DeviceKind::kCpu) && same(ONEPASS_CUDA, DeviceKind::kCuda));
 static_assert(same(ONEPASS_BOTTOM_RIGHT, Alignment::kBottomRight) &&
               same(ONEPASS_TOP_LEFT, Alignment::kTopLeft));
-
-/// Of a fixed size, so that reporting a lack of memory needs none.
-thread_local std::array<char, 4096> last_error{};
-
-Tensor tensor_from(const onepass_tensor& tensor) {
-  return {.data = tensor.data,
-          .dtype = static_cast<DType>(tensor.dtype),
-          .device = {static_cast<DeviceKind>(tensor.device_kind), tensor.device_index},
-          .rank = tensor.rank,
-          .shape = std::to_array(tensor.shape),
-          .strides = std::to_array(tensor.strides)};
-}
-
-std::optional<Tensor> optional_from(const onepass_tensor& tensor) {
-  if (tensor.data == nullptr && tensor.rank == 0) return std::nullopt;
-  return tensor_from(tensor);
-}
 
 Problem problem_from(const onepass_problem* problem) {
   require(problem != nullptr, "problem must not be NULL");
@@ -60,6 +43,18 @@ Problem problem_from(const onepass_problem* problem) {
           .cu_seqlens_k = optional_from(problem->cu_seqlens_k),
           .seqused_q = optional_from(problem->seqused_q),
           .seqused_k = optional_from(problem->seqused_k),
+          .cache = {.page_table = optional_from(problem->page_table),
+                    .batch_indices = optional_from(problem->batch_indices),
+                    .left_padding = optional_from(problem->left_padding)},
+          .quantization = {.q_descale = optional_from(problem->q_descale),
+                           .k_descale = optional_from(problem->k_descale),
+                           .v_descale = optional_from(problem->v_descale),
+                           .k_scale = optional_from(problem->k_scale),
+                           .v_scale = optional_from(problem->v_scale)},
+          .interleave = {.world_size = problem->world_size,
+                         .rank = problem->rank,
+                         .total_seqused_k = optional_from(problem->total_seqused_k)},
+          .qv = optional_from(problem->qv),
           .mask = {.causal = problem->causal,
                    .window_left = problem->window_left,
                    .window_right = problem->window_right,
@@ -68,16 +63,10 @@ Problem problem_from(const onepass_problem* problem) {
           .scale = problem->scale != nullptr ? std::optional(*problem->scale) : std::nullopt,
           .softcap = problem->softcap,
           .alibi_slopes = optional_from(problem->alibi_slopes),
-          .sinks = optional_from(problem->sinks)};
-}
-
-Execution execution_from(const onepass_execution* execution) {
-  if (execution == nullptr) return {};
-  require(execution->workspace != nullptr || execution->workspace_bytes == 0,
-          "workspace is NULL, but workspace_bytes is not 0");
-  return {.stream = execution->stream,
-          .workspace = {static_cast<std::byte*>(execution->workspace), execution->workspace_bytes},
-          .threads = execution->threads};
+          .sinks = optional_from(problem->sinks),
+          .batch_invariant = problem->batch_invariant,
+          .max_seqlen_q = problem->max_seqlen_q,
+          .plan = optional_from(problem->plan)};
 }
 
 BackwardProblem backward_from(const onepass_problem* problem, const onepass_gradients* gradients) {
@@ -91,24 +80,12 @@ BackwardProblem backward_from(const onepass_problem* problem, const onepass_grad
           .dsinks = optional_from(gradients->dsinks)};
 }
 
-template <typename Action>
-onepass_status status_of(const Action& action) noexcept {
-  try {
-    action();
-    return ONEPASS_OK;
-  } catch (const std::exception& exception) {
-    std::snprintf(last_error.data(), last_error.size(), "%s", exception.what());
-    const auto* error = dynamic_cast<const Error*>(&exception);
-    return error != nullptr ? static_cast<onepass_status>(error->code()) : ONEPASS_INTERNAL;
-  }
-}
-
 }  // namespace
 }  // namespace onepass
 
 void onepass_problem_init(onepass_problem* problem) {
   if (problem != nullptr)
-    *problem = {.size = sizeof *problem, .window_left = -1, .window_right = -1};
+    *problem = {.size = sizeof *problem, .window_left = -1, .window_right = -1, .world_size = 1};
 }
 
 onepass_status onepass_workspace_bytes(const onepass_problem* problem, size_t* bytes) {
@@ -122,6 +99,20 @@ onepass_status onepass_attention(const onepass_problem* problem,
                                  const onepass_execution* execution) {
   return onepass::status_of([&] {
     onepass::attention(onepass::problem_from(problem), onepass::execution_from(execution));
+  });
+}
+
+onepass_status onepass_plan_words(int64_t batch, int64_t* words) {
+  return onepass::status_of([&] {
+    onepass::require(words != nullptr, "words must not be NULL");
+    *words = onepass::plan_words(batch);
+  });
+}
+
+onepass_status onepass_make_plan(const onepass_problem* problem,
+                                 const onepass_execution* execution) {
+  return onepass::status_of([&] {
+    onepass::make_plan(onepass::problem_from(problem), onepass::execution_from(execution));
   });
 }
 

@@ -7,7 +7,7 @@
 #include <limits>
 #include <string>
 
-#include "conformance/reference.hpp"
+#include "conformance/operands.hpp"
 #include "core/errors.hpp"
 
 namespace onepass::conformance {
@@ -48,10 +48,9 @@ struct Magnitude {
   double largest = 0;
 };
 
-inline Magnitude magnitude_of(const Tensor& rows, Place place) {
+inline Magnitude magnitude_of(const Operands::Row& row) {
   Magnitude magnitude;
-  for (Index dim = 0; dim < dims_of(rows); ++dim) {
-    const double element = element_of(rows, place, dim);
+  for (const double element : row) {
     magnitude.norm += element * element;
     magnitude.largest = std::max(magnitude.largest, std::abs(element));
   }

@@ -11,6 +11,9 @@
 
 namespace onepass {
 
+struct CacheWrite;
+struct Merge;
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -21,6 +24,13 @@ class Backend {
   /// This and `forward` throw `kUnsupported`, with the reason, for a call that they cannot serve.
   [[nodiscard]] virtual std::size_t workspace_bytes(const Call& call) const = 0;
   virtual void forward(const Call& call, const Execution& execution) const = 0;
+
+  /// Fills `call.plan`, in order with the stream's work.
+  virtual void make_plan(const Call& call, const Execution& execution) const = 0;
+
+  virtual void write_cache(int device, const CacheWrite& write,
+                           const Execution& execution) const = 0;
+  virtual void merge(int device, const Merge& merge, const Execution& execution) const = 0;
 
   /// Device memory for the conformance suite, aligned to 256 bytes.
   [[nodiscard]] virtual std::shared_ptr<std::byte> allocate(int device,

@@ -22,7 +22,7 @@ struct BackwardCall {
   /// queries, keys or both have no elements, and write zeros to the rest.
   [[nodiscard]] bool empty() const {
     const Batch& batch = forward.batch;
-    const bool has_keys = forward.entries(batch.keys) > 0 && batch.keys.tokens > 0;
+    const bool has_keys = batch.keys.entries > 0 && batch.keys.tokens > 0;
     return batch.heads == 0 || (forward.empty() && !has_keys && dsinks.data == nullptr);
   }
 };

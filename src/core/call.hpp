@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/portable/batch.hpp"
+#include "core/portable/prefix_plan.hpp"
 #include "core/portable/score_options.hpp"
 #include "core/portable/views.hpp"
 #include "core/portable/visibility.hpp"
@@ -9,24 +10,43 @@
 
 namespace onepass {
 
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
 /// The most query rows, counted over all heads. It keeps every count of work items inside an `int`.
 constexpr Offset kMaxQueryRows = Offset{1} << 30;
+/// A plan starts with this many words that are the back end's own. A `PrefixPlan` follows.
+constexpr int kScheduleWords = 110 * 1024;
+constexpr int kPlanAlignment = 16;  ///< In bytes.
 
 struct Call {
   Device device;
-  DType dtype = DType::kFloat32;
-  int head_dim = 0;
+  DType dtype = DType::kFloat32;  ///< Of out and qv.
+  DType query_dtype = DType::kFloat32;
+  DType cache_dtype = DType::kFloat32;  ///< Of k and v.
+  int head_dim = 0;                     ///< In values, so twice the last axis of an int4 cache.
   int value_dim = 0;
   Batch batch;
   Visibility visibility;
   ScoreOptions scores;
+  Scales scales;
   /// The stride of an axis with one entry is 0.
   HeadsView q;
   HeadsView k;
   HeadsView v;
   HeadsView out;
   HeadsView lse;  ///< Its data is null if LSE is not wanted.
+  HeadsView qv;   ///< Its data is null if there is none.
+  bool batch_invariant = false;
+  int max_seqlen_q = 0;  ///< A hint. 0: unknown.
+  int* plan = nullptr;   ///< Null if none was given. Only `Backend::make_plan` writes to it.
+  /// There is a plan, and its groups hold for this layer.
+  bool may_share_prefixes = false;
+
+  static constexpr Offset plan_words(Offset sequences) {
+    return kScheduleWords + PrefixPlan<int>::words(sequences);
+  }
+
+  /// There must be a plan.
+  [[nodiscard]] int* prefix_plan() const { return plan + kScheduleWords; }
 
   /// Batch entries of the tensors that `sequences` describes.
   [[nodiscard]] int entries(const Sequences& sequences) const {
@@ -35,7 +55,7 @@ struct Call {
 
   /// There is no row to write. Back ends never get such a call.
   [[nodiscard]] bool empty() const {
-    return entries(batch.queries) == 0 || batch.queries.tokens == 0 || batch.heads == 0;
+    return batch.queries.entries == 0 || batch.queries.tokens == 0 || batch.heads == 0;
   }
 };
 

@@ -3,14 +3,19 @@
 
 #include <omp.h>
 
+#include <atomic>
 #include <cstring>
 #include <memory>
 #include <new>
+#include <span>
 #include <string>
 
 #include "core/portable/planner.hpp"
+#include "core/portable/prefix_search.hpp"
 #include "cpu/backward.hpp"
+#include "cpu/cache.hpp"
 #include "cpu/kernel.hpp"
+#include "cpu/splits.hpp"
 #include "cpu/team.hpp"
 
 namespace onepass::cpu {
@@ -32,6 +37,33 @@ Planner plan(const Call& call, int threads) {
   return planner;
 }
 
+/// What one thread does for a call.
+struct Worker {
+  Kernel& kernel;
+  const Call& call;
+  const Partials& partials;
+  Scratch& scratch;
+
+  void run(const Tile& tile) const { kernel(call, tile, partials, scratch); }
+
+  /// Attends to the keys that the item's partial results leave, and writes its rows.
+  void run(const WorkItem& item, const TileShape& shape) const {
+    const Sequence& sequence = item.sequence;
+    QueryRow rows[kMaxSlabs * kSlabRows];
+    QueryRow* end = rows;
+    for (int token = item.queries.begin; token < item.queries.end; ++token) {
+      for (int i = 0; i < shape.heads; ++i) *end++ = {&sequence, token, item.first_head + i};
+    }
+    run({.rows = {rows, end},
+         .slab_rows = shape.slab_tokens * shape.heads,
+         .is_decoding = waits_on_memory(Offset{sequence.queries.length} * shape.heads),
+         .source = sequence.keys,
+         .kv_head = item.kv_head,
+         .keys = {.begin = greater(item.keys.begin, partials.share_of(sequence).end_key),
+                  .end = item.keys.end}});
+  }
+};
+
 class CpuBackend final : public Backend {
  public:
   CpuBackend(const char* instruction_set, Kernel* kernel, const BackwardKernel* backward_kernel)
@@ -47,11 +79,41 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::size_t workspace_bytes(const Call& /*call*/) const override { return 0; }
 
   void forward(const Call& call, const Execution& execution) const override {
-    const int threads = team_size(execution);
-    const Planner planner = plan(call, threads);
-    share_items(planner, threads, [&](const WorkItem& item, Scratch& scratch) {
-      kernel_(call, planner, item, scratch);
-    });
+    const int allowed = threads_of(execution);
+    const Planner planner = plan(call, allowed);
+    const Splits splits(call);
+    const std::span<const Tile> early_tiles = splits.tiles();
+    Scratch* scratch = scratch_for(allowed);
+    std::atomic<Offset> next_item = 0;
+
+    // The team keeps its size even if there are fewer items: resizing it restarts threads.
+#pragma omp parallel num_threads(allowed) if (count_items(planner) > 1 || !early_tiles.empty())
+    {
+      const Worker worker{*kernel_, call, splits.partials(), scratch[omp_get_thread_num()]};
+      if (!early_tiles.empty()) {  // Most calls need not pay for this loop's barrier.
+#pragma omp for schedule(dynamic)
+        for (const Tile& tile : early_tiles) worker.run(tile);
+      }
+      take_items(planner, next_item, [&](const WorkItem& item) { worker.run(item, planner.tile); });
+    }
+  }
+
+  void make_plan(const Call& call, const Execution& /*execution*/) const override {
+    PrefixPlan(call.prefix_plan(), call.batch.size).set_has_groups(false);
+    if (!call.may_share_prefixes) return;
+    const PrefixSearch search(call.batch, call.prefix_plan());
+    OneThread team;
+    for (int sequence = 0; sequence < call.batch.size; ++sequence) search.choose(sequence, team);
+    for (int sequence = 0; sequence < call.batch.size; ++sequence) search.join(sequence, team);
+  }
+
+  void write_cache(int /*device*/, const CacheWrite& write,
+                   const Execution& execution) const override {
+    cpu::write_cache(write, threads_of(execution));
+  }
+
+  void merge(int /*device*/, const Merge& merge, const Execution& execution) const override {
+    cpu::merge(merge, threads_of(execution));
   }
 
   [[nodiscard]] std::shared_ptr<std::byte> allocate(int /*device*/,

@@ -4,7 +4,6 @@
 #include <bit>
 #include <cstdint>
 #include <numbers>
-#include <span>
 #include <utility>
 
 #include "core/errors.hpp"
@@ -29,7 +28,7 @@ Call gradients_of(const BackwardCall& call) {
 }
 
 RowNumbers numbers_of(const Call& call, const Sequences& sequences) {
-  const Offset rows = Offset{call.entries(sequences)} * sequences.tokens;
+  const Offset rows = Offset{sequences.entries} * sequences.tokens;
   return {.entry_tokens = sequences.tokens,
           .head_rows = rows,
           .head_counters = rows / RowNumbers::kRowsPerCounter + call.batch.size};
@@ -52,11 +51,12 @@ class Workspace {
     const int summed_heads = sums_queries ? int{batch.heads} : 0;
 
     const auto staging_for = [&](const Call& tensors) {
-      const std::size_t size = Staging::workspace_bytes(tensors);
-      return std::span(take<std::byte>(static_cast<Offset>(size)), size);
+      const Staging staging(tensors, /*cache_in_place=*/false, end_);
+      end_ += staging.bytes();
+      return staging;
     };
-    for_inputs = staging_for(call);
-    for_gradients = staging_for(gradients_of(backward));
+    inputs = staging_for(call);
+    gradients = staging_for(gradients_of(backward));
     deltas = take<float>(batch.heads * queries.head_rows);
     query_sums = {queries, take<float>(summed_heads * queries.head_rows * config.head_dim)};
     const OrderedSums shared_key_sums{
@@ -79,8 +79,8 @@ class Workspace {
     OrderedSums key_sums;
   };
 
-  std::span<std::byte> for_inputs;
-  std::span<std::byte> for_gradients;
+  Staging inputs;
+  Staging gradients;
   float* deltas = nullptr;
   OrderedSums query_sums;
   std::array<KernelsOwn, kMostKernels> for_kernel;
@@ -88,7 +88,7 @@ class Workspace {
   Offset counter_count = 0;
 
  private:
-  static constexpr std::uintptr_t kAlignment = 128;
+  static constexpr std::uintptr_t kAlignment = 256;
 
   template <typename T>
   T* take(Offset count) {
@@ -118,10 +118,11 @@ class BackwardPass {
         forward_(call.forward),
         workspace_(workspace),
         stream_(stream),
-        inputs_(call.forward, workspace.for_inputs),
-        gradients_(gradients_of(call), workspace.for_gradients) {}
+        inputs_(workspace.inputs),
+        gradients_(workspace.gradients) {}
 
   void run() const {
+    const auto lock = gpu_.hold(stream_);
     for (const auto* input : {&inputs_.q, &inputs_.k, &inputs_.v, &inputs_.out, &gradients_.out}) {
       input->copy_in(gpu_, stream_);
     }
@@ -204,8 +205,8 @@ class BackwardPass {
   const Call& forward_;
   const Workspace& workspace_;
   CUstream stream_;
-  Staging inputs_;
-  Staging gradients_;
+  const Staging& inputs_;
+  const Staging& gradients_;
 };
 
 }  // namespace
@@ -223,6 +224,8 @@ void backward(Gpu& gpu, const BackwardCall& call, const Execution& execution) {
 }
 
 std::vector<KernelSource> backward_kernels(const LayerKind& layer) {
+  const bool only_serves = layer.paged || layer.latent || layer.cache_dtype;
+  if (only_serves || greater(layer.head_dim, layer.value_dim) > kMaxBackwardHeadDim) return {};
   std::vector<KernelSource> kernels{deltas_source(layer.dtype), sinks_source()};
   for (const BackwardConfig& config : backward_configs(layer)) kernels.push_back(source_of(config));
   return kernels;

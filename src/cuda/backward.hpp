@@ -19,6 +19,7 @@ class Gpu;
 void backward(Gpu& gpu, const BackwardCall& call, const Execution& execution);
 
 /// Every kernel, but the one that copies, that `backward` may launch on sm_90a for such layers.
+/// There are none if it refuses them.
 [[nodiscard]] std::vector<KernelSource> backward_kernels(const LayerKind& layer);
 
 }  // namespace onepass::cuda

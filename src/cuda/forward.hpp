@@ -13,10 +13,12 @@ namespace onepass::cuda {
 
 class Gpu;
 
-[[nodiscard]] std::size_t forward_workspace_bytes(const Call& call);
+[[nodiscard]] std::size_t forward_workspace_bytes(Gpu& gpu, const Call& call);
 
 /// `gpu`'s context must be current.
 void forward(Gpu& gpu, const Call& call, const Execution& execution);
+
+void make_plan(Gpu& gpu, const Call& call, const Execution& execution);
 
 /// Every kernel that `forward` may launch on sm_90a for layers of this kind.
 [[nodiscard]] std::vector<KernelSource> forward_kernels(const LayerKind& layer);

@@ -17,12 +17,36 @@ auto fields_of(const ForwardConfig& config) {
                                {"value_dim", config.value_dim, 10},
                                {"softcap", config.softcap, 1},
                                {"alibi", config.alibi, 1},
+                               {"gather", config.gather, 1},
+                               {"invariant", config.invariant, 1},
                                {"slabs", config.slabs, 3},
                                {"key_rows", config.key_rows, 9},
                                {"key_stages", config.key_stages, 4},
                                {"query_stages", config.query_stages, 4},
                                {"overlap", config.overlap, 1},
                                {"queries_in_registers", config.queries_in_registers, 1}});
+}
+
+auto fields_of(const DecodeConfig& config) {
+  return std::to_array<Field>({{"dtype", config.dtype, 4},
+                               {"cache_dtype", config.cache_dtype, 4},
+                               {"head_dim", config.head_dim, 10},
+                               {"value_dim", config.value_dim, 10},
+                               {"softcap", config.softcap, 1},
+                               {"alibi", config.alibi, 1},
+                               {"float8_queries", config.float8_queries, 1},
+                               {"latent", config.latent, 1},
+                               {"aligned", config.aligned, 1},
+                               {"invariant", config.invariant, 1},
+                               {"wide", config.wide, 1},
+                               {"key_rows", config.key_rows, 9},
+                               {"stages", config.stages, 3},
+                               {"step_keys", config.step_keys, 7}});
+}
+
+template <typename Config>
+std::string name_with_mode(const Config& config) {
+  return layer_name(config) + (config.invariant ? " invariant" : "");
 }
 
 }  // namespace
@@ -32,14 +56,38 @@ KernelSource source_of(const ForwardConfig& config) {
   for (int width = config.key_rows; width > 0; width -= config.width_step()) {
     overloads.insert(wgmma_overload(config.dtype, width, config.queries_in_registers));
   }
-  return {.name = concat("forward ", layer_name(config), ", tile ", config.slabs * kSlabRows, "x",
-                         config.key_rows),
+  return {.name = concat("prefill ", name_with_mode(config), config.gather ? " paged" : "",
+                         ", tile ", config.slabs * kSlabRows, "x", config.key_rows),
           .entry = "onepass_forward",
           .architecture = kHopper,
           .text = kernel_text("Forward", "forward_config.cuh", fields_of(config), overloads,
                               "sm90/forward.cuh")};
 }
 
+KernelSource source_of(const DecodeConfig& config) {
+  std::set<std::string> overloads;
+  if (config.wide) {
+    overloads = {wgmma_overload(config.dtype, config.key_rows, /*a_in_registers=*/false),
+                 wgmma_overload(config.dtype, config.product_columns(), /*a_in_registers=*/true)};
+  }
+  return {
+      .name = concat(config.latent ? "latent " : "decode ", name_with_mode(config),
+                     config.float8_queries ? ", float8 queries" : "",
+                     config.aligned ? ", " : ", unaligned ", name_of(config.cache_dtype), " cache"),
+      .entry = "onepass_decode",
+      .architecture = kHopper,
+      .text = kernel_text("Decode", "decode_config.cuh", fields_of(config), overloads,
+                          config.wide ? "sm90/latent.cuh" : "sm80/decode.cuh")};
+}
+
+KernelSource plan_source() {
+  return {.name = "plan",
+          .entry = "onepass_plan",
+          .architecture = kHopper,
+          .text = "#include \"cuda/kernels/plan.cuh\"\n"};
+}
+
 std::uint64_t key_of(const ForwardConfig& config) { return key_from('F', fields_of(config)); }
+std::uint64_t key_of(const DecodeConfig& config) { return key_from('D', fields_of(config)); }
 
 }  // namespace onepass::cuda

@@ -137,8 +137,7 @@ TEST(KeyPlanner, VisitsEveryKeyRowAndEveryVisiblePairOnce) {
       pairs -= batch.heads * sample.pairs(sequence, {0, sequence.queries.length}, {0, kMaxTokens});
     }
     EXPECT_EQ(pairs, 0);
-    EXPECT_EQ(rows, sample.call.entries(batch.keys) * batch.keys.tokens * batch.kv_heads() *
-                        sample.parts);
+    EXPECT_EQ(rows, batch.keys.entries * batch.keys.tokens * batch.kv_heads() * sample.parts);
     EXPECT_LE(std::ssize(sample.items), sample.planner.most_items());
   }
 }

@@ -31,16 +31,19 @@ Case small_case(Random& random) {
   const int batch = random.between(1, 4);
   const int kv_heads = random.between(1, 2);
   const auto size = [&] { return random.one_in(2) ? random.between(0, 20) : -1; };
-  return {.queries = small_lengths(random, batch),
-          .keys = small_lengths(random, batch),
-          .heads = kv_heads * random.pick({1, 2, 3, 6}),
-          .kv_heads = kv_heads,
-          .head_dim = 1,
-          .mask = {.causal = random.one_in(2),
-                   .window_left = size(),
-                   .window_right = size(),
-                   .chunk = size() + 1,
-                   .alignment = random.pick({Alignment::kBottomRight, Alignment::kTopLeft})}};
+  const Case whole{
+      .queries = small_lengths(random, batch),
+      .keys = small_lengths(random, batch),
+      .heads = kv_heads * random.pick({1, 2, 3, 6}),
+      .kv_heads = kv_heads,
+      .head_dim = 1,
+      .mask = {.causal = random.one_in(2),
+               .window_left = size(),
+               .window_right = size(),
+               .chunk = size() + 1,
+               .alignment = random.pick({Alignment::kBottomRight, Alignment::kTopLeft})}};
+  const int world_size = random.pick({1, 1, 2, 3, 7});
+  return dealt(whole, world_size, random.between(0, world_size - 1));
 }
 
 /// A small problem, and a planner for it with a random tile.
@@ -59,9 +62,10 @@ struct Sample {
   }
 
   [[nodiscard]] bool visible(int sequence, int query, int key) const {
-    const int shift = description.keys.used[sequence] - description.queries.used[sequence];
+    const auto& [world_size, rank, total_keys] = description.ranks;
+    const int shift = total_keys[sequence] - description.queries.used[sequence];
     const bool top_left = description.mask.alignment == Alignment::kTopLeft;
-    return sees(description.mask, top_left ? query : query + shift, key);
+    return sees(description.mask, top_left ? query : query + shift, key * world_size + rank);
   }
 
   Random random;
@@ -126,9 +130,23 @@ TEST(Visibility, ReachBoundsWhatARunOfQueriesSees) {
   }
 }
 
+TEST(Visibility, StaysUnboundedOverAllRanks) {
+  for (const int world_size : {2, 3, 1 << 16}) {
+    for (const int rank : {0, world_size - 1}) {
+      const int held = ceil_div(kMaxTokens - rank, world_size);
+      const Sequence sequence{.queries = {.length = kMaxTokens}, .keys = {.length = held}};
+      const Visibility all{.world_size = world_size, .rank = rank};
+      EXPECT_EQ(all.keys_of(sequence, 0).size(), held);
+      EXPECT_EQ(all.keys_of(sequence, kMaxTokens - 1).size(), held);
+    }
+  }
+}
+
 TEST(Visibility, HoldsAtTheLongestLengths) {
-  const Sequence many_keys{.queries = {.length = 1}, .keys = {.length = kMaxTokens}};
-  const Sequence many_queries{.queries = {.length = kMaxTokens}, .keys = {.length = 1}};
+  const Sequence many_keys{
+      .queries = {.length = 1}, .keys = {.length = kMaxTokens}, .offset = kMaxTokens - 1};
+  const Sequence many_queries{
+      .queries = {.length = kMaxTokens}, .keys = {.length = 1}, .offset = 1 - kMaxTokens};
   for (const bool top_left : {false, true}) {
     const Visibility all{.top_left = top_left};
     EXPECT_EQ(all.keys_of(many_keys, 0).size(), kMaxTokens);
@@ -227,7 +245,9 @@ TEST(Planner, StaysInsideTheTensorsWhateverTheLengths) {
                      ? sample.random.pick<Offset>({Limits::min(), Limits::max(), 1LL << 32, -1})
                      : sample.random.between(-10, 130);
       }
-      *view = {.data = garbage.back().data(), .stride = 1, .dtype = DType::kInt64};
+      *view = {.data = reinterpret_cast<const char*>(garbage.back().data()),
+               .byte_stride = 8,
+               .dtype = DType::kInt64};
     }
     const auto is_inside = [](const Tensor& tensor, const Span& span, Range rows) {
       return rows.empty() ||

@@ -14,10 +14,12 @@ WARM = """
 import json, sys
 import onepass
 
-layers = [
-    onepass.LayerKind(getattr(onepass.DType, dtype), head_dim, value_dim, backward=True, **options)
-    for dtype, head_dim, value_dim, options in json.loads(sys.argv[1])
-]
+layers = []
+for dtype, head_dim, value_dim, options in json.loads(sys.argv[1]):
+    if "cache_dtype" in options:
+        options["cache_dtype"] = onepass.DType[options["cache_dtype"]]
+    layers.append(onepass.LayerKind(onepass.DType[dtype], head_dim, value_dim, **options))
+    layers[-1].backward = True
 kernels = []
 onepass.warm("sm_90a", layers, lambda k: kernels.append((k.name, k.was_cached, k.compiler_log)))
 print(json.dumps(kernels))
@@ -43,6 +45,9 @@ FOR_EVERY_NVRTC = [
     layer("float16", 64, alibi=True),
     layer("bfloat16", 256, softcap=True),
     layer("bfloat16", 192, 128),
+    layer("bfloat16", 128, paged=True),
+    layer("bfloat16", 64, 512, paged=True, latent=True),
+    layer("bfloat16", 128, paged=True, cache_dtype="float8_e4m3fn", float8_queries=True),
 ]
 SPREAD = [
     *FOR_EVERY_NVRTC,
@@ -55,6 +60,10 @@ SPREAD = [
     layer("bfloat16", 128, alibi=True),
     layer("float16", 96, softcap=True, alibi=True),
     layer("float16", 256, softcap=True, alibi=True),
+    layer("bfloat16", 512),
+    layer("bfloat16", 128, paged=True, batch_invariant=True),
+    layer("bfloat16", 128, paged=True, cache_dtype="uint8"),
+    layer("float16", 64, paged=True, cache_dtype="int8"),
 ]
 
 
@@ -101,7 +110,10 @@ def faults_in(log):
 )
 def test_kernels_stay_in_registers_and_keep_wgmma_asynchronous(major, layer, tmp_path):
     kernels = warm([layer], tmp_path, nvrtc_of_wheel(major))
-    assert {name.split()[0] for name, _, _ in kernels} >= {"forward", "backward"}
+    assert {"write_cache", "merge"} < {name for name, _, _ in kernels}
+    _, head_dim, _, options = layer
+    is_trainable = head_dim <= 256 and "paged" not in options
+    assert any(name.startswith("backward") for name, _, _ in kernels) == is_trainable
     assert {name: faults for name, _, log in kernels if (faults := faults_in(log))} == {}
 
 

@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import onepass
-from support import output_of, qkv, start_python, starts
+from support import PagedBatch, output_of, qkv, start_python, starts
 
 
 @pytest.fixture(autouse=True)
@@ -47,17 +47,39 @@ def test_compiled_call_fills_out():
     assert torch.equal(out, onepass.attention(q, k, v))
 
 
-def test_compiled_call_refuses_gradients():
-    q, k, v = qkv("cpu")
-    with pytest.raises(Exception, match="q requires grad"):
-        torch.compile(layer, backend="aot_eager")(q.requires_grad_(), k, v)
+def serving_step(q, k, v, options, max_seqlen_q):
+    plan = onepass.plan(torch.empty_like(q), k, v, **options, max_seqlen_q=max_seqlen_q)
+    return onepass.attention(q, k, v, **options, plan=plan, max_seqlen_q=max_seqlen_q)
+
+
+@pytest.mark.parametrize(
+    ("kind", "hint"), [("int4", int), ("float8", torch.tensor)], ids=["int4", "float8"]
+)
+def test_serving_steps_compile_once(kind, hint):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(serving_step, backend=counter, fullgraph=True, dynamic=True)
+    for queries, keys in (([1, 1, 9], [600, 700, 530]), ([1, 20, 1, 1, 1], [900] * 5)):
+        batch = PagedBatch("cpu", queries, keys, shared=512).narrow(kind)
+        q = batch.q.to(batch.k.dtype) if kind == "float8" else batch.q
+        arguments = (q, batch.k, batch.v, batch.options, hint(max(queries)))
+        torch.testing.assert_close(compiled(*arguments), serving_step(*arguments), rtol=0, atol=0)
+    assert counter.frame_count == 1
+
+
+def test_inductor_with_a_plan():
+    batch = PagedBatch("cpu", [1, 1, 9], [600, 700, 530], shared=512)
+    compiled = torch.compile(serving_step, fullgraph=True)
+    batch.assert_accurate(compiled(batch.q, batch.k, batch.v, batch.options, 9))
 
 
 @pytest.mark.parametrize("return_lse", [False, True])
 def test_the_operator_keeps_pytorchs_rules(device, return_lse):
     from onepass._adapters import torch_operator  # noqa: F401 - It registers the operator.
 
-    arguments = (*qkv(device), return_lse, True, "bottom_right", *[None] * 11)
+    arguments = (
+        *qkv(device), torch.bfloat16, return_lse, None, None, None, [], [0] * 14,
+        True, "bottom_right", *[None] * 5, 1, 0, False, None,
+    )  # fmt: skip
     results = torch.library.opcheck(torch.ops.onepass.attention.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 

@@ -5,15 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_tracing, _len_torch_dispatch_stack, _to_dlpack
+from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack, _to_dlpack
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from onepass import _native
+from onepass._adapters.torch_training import autocast, needs_gradients, refuse_tangents
+from onepass._cache import Update
 
 
-def _export(name: str, tensor: Tensor) -> tuple[object, bool]:
+def _export(name: str, tensor: Tensor) -> tuple[object, None]:
     try:
-        return _to_dlpack(tensor), False
+        return _to_dlpack(tensor), None
     except (BufferError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         raise TypeError(f"{name} must be a dense tensor on a CPU or GPU: {reason}") from None
@@ -39,47 +42,135 @@ def describe_torch(use_exchange: bool = True) -> _native.Framework:
 FRAMEWORK = describe_torch()
 
 
-def _refuse_gradients(**tensors: object) -> None:
-    for name, tensor in tensors.items():
-        if isinstance(tensor, Tensor) and tensor.requires_grad:
-            raise NotImplementedError(
-                f"{name} requires grad, but onepass has no backward pass yet: "
-                f"call it under torch.no_grad(), or pass {name}.detach()"
-            )
+def is_traced() -> bool:
+    """A tracer sees only operators, but an operator costs more than all the rest of a call."""
+    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
+
+
+def mark_written(tensor: Tensor) -> None:
+    """Autograd may have saved the old values."""
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, align: str,
-    window: Sequence[int | None] | None, chunk: int | None, scale: float | None,
-    softcap: float | None, alibi_slopes: Tensor | None, sinks: Tensor | None,
-    cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, seqused_q: Tensor | None,
-    seqused_k: Tensor | None, out: Tensor | None, return_lse: bool,
+    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, alibi_slopes: Tensor | None,
+    sinks: Tensor | None, metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
+    out: Tensor | None, return_lse: bool,
 ) -> Any:  # fmt: skip
-    if is_grad_enabled() and (
-        q.requires_grad
-        or (isinstance(k, Tensor) and k.requires_grad)
-        or (isinstance(v, Tensor) and v.requires_grad)
-        or not (alibi_slopes is None and sinks is None and out is None)
-    ):
-        _refuse_gradients(q=q, k=k, v=v, alibi_slopes=alibi_slopes, sinks=sinks, out=out)
+    if _is_any_autocast_enabled() and out is None:
+        q, k, v = autocast(q, k, v, qv, metadata, settings)
+    if forward_ad._current_level >= 0:
+        refuse_tangents(q=q, k=k, v=v, qv=qv, alibi_slopes=alibi_slopes, sinks=sinks)
+    # The first two terms only spare most calls the third.
+    trains = (
+        is_grad_enabled()
+        and (
+            q.requires_grad
+            or (isinstance(k, Tensor) and (k.requires_grad or k.element_size() == 1))
+            or (isinstance(v, Tensor) and v.requires_grad)
+            or (sinks is not None and getattr(sinks, "requires_grad", False))
+            or (out is not None and getattr(out, "requires_grad", False))
+            or not (qv is None and alibi_slopes is None)
+        )
+        and needs_gradients(q, k, v, qv, alibi_slopes, sinks, metadata, settings, out)
+    )
 
-    # A tracer sees only operators, but an operator costs more than all the rest of a call.
-    if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing():
+    if is_traced():
         from onepass._adapters.torch_operator import traced_attention
 
-        return traced_attention(
-            q, k, v, causal, align, window, chunk, scale, softcap, alibi_slopes, sinks,
-            cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, out, return_lse,
-        )  # fmt: skip
+        result = traced_attention(
+            q, k, v, qv, alibi_slopes, sinks, metadata, settings, out, return_lse or trains
+        )
+    elif trains:
+        from onepass._adapters.torch_autograd import attend
 
-    result = _native.attention(
-        FRAMEWORK, q, k, v, causal, align, window, chunk, scale, softcap, alibi_slopes, sinks,
-        cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, out, return_lse,
-    )  # fmt: skip
-    if out is not None and not out.is_inference():
-        torch.autograd.graph.increment_version(out)  # Autograd may have saved the old values.
+        result = attend(q, k, v, sinks, alibi_slopes, metadata, settings)
+    else:
+        result = _native.attention(
+            FRAMEWORK, q, k, v, qv, alibi_slopes, sinks, metadata, settings, out, return_lse
+        )
+        if out is not None:
+            mark_written(out)
+    return result[0] if trains and not return_lse else result
+
+
+def attention_backward(
+    inputs: tuple[Tensor | None, ...], lengths: tuple[Tensor | None, ...],
+    settings: tuple[Any, ...], gradients: tuple[Tensor | None, ...],
+) -> tuple[Tensor, ...]:  # fmt: skip
+    # The operator also puts a node in autograd's graph that refuses a second derivative.
+    if is_traced() or _any_needs_gradient(inputs):
+        from onepass._adapters.torch_backward_operator import operator_backward
+        from onepass._adapters.torch_operator import filled
+
+        results = operator_backward(inputs, lengths, settings)
+        return *map(filled, gradients, results[:3]), *results[3:]
+    written = _native.attention_backward(FRAMEWORK, inputs, lengths, settings, gradients)
+    _mark_all_written(*gradients)
+    return written
+
+
+def plan(
+    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, alibi_slopes: Tensor | None,
+    sinks: Tensor | None, metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
+    out: Tensor | None,
+) -> Any:  # fmt: skip
+    if is_traced():
+        from onepass._adapters.torch_operator import traced_plan
+
+        return traced_plan(q, k, v, qv, alibi_slopes, sinks, metadata, settings, out)
+    return _native.plan(FRAMEWORK, q, k, v, qv, alibi_slopes, sinks, metadata, settings, out)
+
+
+def _any_needs_gradient(tensors: Sequence[object]) -> bool:
+    return is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
+
+
+def _refuse_any_gradient(name: str, tensors: Sequence[object]) -> None:
+    if _any_needs_gradient(tensors):
+        raise NotImplementedError(
+            f"an argument requires grad, but onepass.{name} has no gradient: "
+            "call it under torch.no_grad(), or detach the argument"
+        )
+
+
+def _mark_all_written(*tensors: Tensor | None) -> None:
+    for tensor in tensors:
+        if tensor is not None:
+            mark_written(tensor)
+
+
+def write_cache(update: Update, slots: Tensor) -> None:
+    _refuse_any_gradient("write_cache", update)
+    if is_traced():
+        from onepass._adapters.torch_cache_operators import traced_write_cache
+
+        traced_write_cache(*update, slots)
+    else:
+        _native.write_cache(FRAMEWORK, update, slots)
+        _mark_all_written(*update.written().values())
+
+
+def append(update: Update, arrays: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:
+    _refuse_any_gradient("append", (*update, *arrays))
+    if is_traced():
+        from onepass._adapters.torch_cache_operators import traced_append
+
+        return traced_append(update, arrays, settings)
+    result = _native.append(FRAMEWORK, update, arrays, settings)
+    _mark_all_written(*update.written().values())
     return result
 
 
-def attention_backward(*arguments: tuple[Any, ...]) -> Any:
-    return _native.attention_backward(FRAMEWORK, *arguments)
+def merge(
+    outs: tuple[Tensor, ...], lses: tuple[Tensor, ...], out: Tensor | None, lse: Tensor | None
+) -> tuple[Any, Any]:
+    _refuse_any_gradient("merge", (*outs, *lses, out, lse))
+    if is_traced():
+        from onepass._adapters.torch_cache_operators import traced_merge
+
+        return traced_merge(outs, lses, out, lse)
+    result = _native.merge(FRAMEWORK, outs, lses, out, lse)
+    _mark_all_written(out, lse)
+    return result

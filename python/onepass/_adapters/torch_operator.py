@@ -1,57 +1,142 @@
-"""`torch.ops.onepass.attention`, which stands for the call in a traced graph."""
+"""`torch.ops.onepass.attention` and `.plan`, which stand for those calls in a traced graph."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from onepass import _native
+from onepass._adapters import torch_autograd
 from onepass._adapters.for_torch import FRAMEWORK
+from onepass._adapters.torch_training import needs_gradients
+
+# What both operators end with: `_flattened`'s result.
+_OPTIONS = (
+    "Tensor? qv, Tensor? alibi_slopes, Tensor? sinks, Tensor[] arrays, SymInt[] given, "
+    "bool causal, str align, SymInt? left, SymInt? right, SymInt? chunk, float? scale, "
+    "float? softcap, SymInt cp_world_size, SymInt cp_rank, bool batch_invariant, "
+    "SymInt? max_seqlen_q"
+)
 
 
-@torch.library.custom_op("onepass::attention", mutates_args=())
-def _operator(
-    q: Tensor, k: Tensor, v: Tensor, return_lse: bool, causal: bool, align: str,
-    left: int | None, right: int | None, chunk: int | None, scale: float | None,
-    softcap: float | None, alibi_slopes: Tensor | None, sinks: Tensor | None,
-    cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, seqused_q: Tensor | None,
-    seqused_k: Tensor | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    result = _native.attention(
-        FRAMEWORK, q, k, v, causal, align, (left, right), chunk, scale, softcap, alibi_slopes,
-        sinks, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, None, return_lse,
-    )  # fmt: skip
+def _flattened(
+    qv: Tensor | None, alibi_slopes: Tensor | None, sinks: Tensor | None,
+    metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
+) -> tuple[Any, ...]:  # fmt: skip
+    """The options of a native call, in types that an operator takes."""
+    causal, align, window, *others, max_seqlen_q = settings
+    left, right = (None, None) if window is None else window
+    hint = None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q
+    # `torch.jit.trace` takes no list that holds None or a bool.
+    arrays = [array for array in metadata if array is not None]
+    given = [int(array is not None) for array in metadata]
+    return qv, alibi_slopes, sinks, arrays, given, causal, align, left, right, *others, hint
+
+
+def _unflattened(
+    options: tuple[Any, ...],
+) -> tuple[Any, Any, Any, tuple[Any, ...], tuple[Any, ...]]:
+    qv, alibi_slopes, sinks, arrays, given, causal, align, left, right, *others = options
+    remaining = iter(arrays)
+    metadata = tuple(next(remaining) if is_given else None for is_given in given)
+    return qv, alibi_slopes, sinks, metadata, (causal, align, (left, right), *others)
+
+
+def _new_out(q: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
+    value_dim = v.shape[-1] * (2 if v.dtype == torch.uint8 else 1)
+    return q.new_empty((*q.shape[:-1], value_dim), dtype=dtype)
+
+
+def filled(out: Tensor | None, result: Tensor) -> Tensor:
+    if out is None:
+        return result
+    # `copy_` would broadcast, convert and move without a word.
+    if out.shape != result.shape or out.dtype != result.dtype or out.device != result.device:
+        raise ValueError("out must have the result's type, device and shape")
+    return out.copy_(result)
+
+
+@torch.library.custom_op(
+    "onepass::attention",
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, ScalarType out_dtype, bool return_lse, {_OPTIONS})"
+    " -> (Tensor, Tensor)",
+)
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype, return_lse: bool, *options: Any
+) -> tuple[Tensor, Tensor]:
+    out = _new_out(q, v, out_dtype)
+    result = _native.attention(FRAMEWORK, q, k, v, *_unflattened(options), out, return_lse)
     # An operator's results are fixed in number, so an empty tensor stands for no LSE.
-    out, lse = result if return_lse else (result, q.new_empty(0, dtype=torch.float32))
-    return out, lse
+    return out, result[1] if return_lse else q.new_empty(0, dtype=torch.float32)
 
 
-@_operator.register_fake
-def _shapes(
-    q: Tensor, k: Tensor, v: Tensor, return_lse: bool, *options: object
+@_attention.register_fake
+def _attention_shapes(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype, return_lse: bool, *options: object
 ) -> tuple[Tensor, Tensor]:
     *batch, tokens, heads, _ = q.shape
     lse_shape = (*batch, heads, tokens) if return_lse else (0,)
-    out = q.new_empty((*batch, tokens, heads, v.shape[-1]))
-    return out, q.new_empty(lse_shape, dtype=torch.float32)
+    return _new_out(q, v, out_dtype), q.new_empty(lse_shape, dtype=torch.float32)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, out_dtype, return_lse, *options = inputs
+    qv, alibi_slopes, sinks, metadata, settings = _unflattened(tuple(options))
+    # A graph that was traced without gradients may be run with them. Then the adapter has neither
+    # refused what has none, nor asked for LSE.
+    needs_gradients(q, k, v, qv, alibi_slopes, sinks, metadata, settings, None)
+    out, lse = output
+    if not return_lse:
+        ctx.mark_non_differentiable(lse)
+        _, lse = _attention(q, k, v, out_dtype, True, *options)
+    torch_autograd.save(ctx, (q, k, v, out, lse, alibi_slopes, sinks), metadata, settings)
+    arrays, *others = options[3:]  # Those after the sinks.
+    ctx.other_gradients = [None] * len(arrays), *[None] * len(others)
+
+
+def _gradients(ctx: Any, *cotangents: Tensor | None) -> tuple[object, ...]:
+    dq, dk, dv, dsinks = torch_autograd.gradients(ctx, *cotangents)
+    return dq, dk, dv, None, None, None, None, dsinks, *ctx.other_gradients
+
+
+_attention.register_autograd(_gradients, setup_context=_save)
 
 
 def traced_attention(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, align: str,
-    window: Sequence[int | None] | None, chunk: int | None, scale: float | None,
-    softcap: float | None, alibi_slopes: Tensor | None, sinks: Tensor | None,
-    cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, seqused_q: Tensor | None,
-    seqused_k: Tensor | None, out: Tensor | None, return_lse: bool,
+    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, alibi_slopes: Tensor | None,
+    sinks: Tensor | None, metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
+    out: Tensor | None, return_lse: bool,
 ) -> Any:  # fmt: skip
-    left, right = (None, None) if window is None else window
-    result, lse = _operator(
-        q, k, v, return_lse, causal, align, left, right, chunk, scale, softcap, alibi_slopes,
-        sinks, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k,
-    )  # fmt: skip
-    if out is not None:
-        # `copy_` would broadcast, convert and move without a word.
-        if out.shape != result.shape or out.dtype != q.dtype or out.device != q.device:
-            raise ValueError("out must have q's type, device and shape, with v's head size")
-        result = out.copy_(result)
+    out_dtype = q.dtype
+    if out_dtype == torch.float8_e4m3fn:
+        out_dtype = torch.bfloat16 if out is None else out.dtype
+    options = _flattened(qv, alibi_slopes, sinks, metadata, settings)
+    result, lse = _attention(q, k, v, out_dtype, return_lse, *options)
+    result = filled(out, result)
     return (result, lse) if return_lse else result
+
+
+@torch.library.custom_op(
+    "onepass::plan", mutates_args=(), schema=f"(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> Tensor"
+)
+def _plan(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+    result: Tensor = _native.plan(FRAMEWORK, q, k, v, *_unflattened(options), None)
+    return result
+
+
+@_plan.register_fake
+def _plan_shape(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+    *_, (cu_seqlens_q, *_), _ = _unflattened(options)
+    batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+    # The size is linear in the batch, which must stay a symbol here.
+    header = _native.plan_words(0)
+    return q.new_empty(header + (_native.plan_words(1) - header) * batch, dtype=torch.int32)
+
+
+def traced_plan(
+    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, alibi_slopes: Tensor | None,
+    sinks: Tensor | None, metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
+    out: Tensor | None,
+) -> Tensor:  # fmt: skip
+    return filled(out, _plan(q, k, v, *_flattened(qv, alibi_slopes, sinks, metadata, settings)))

@@ -62,6 +62,9 @@ struct BackwardParams {
   PerHeadView alibi_slopes;
   int most_items = 0;                  ///< `planner.most_items()`.
   unsigned* ticket_counter = nullptr;  ///< Zero before the kernel.
+
+  /// Items wait for earlier ones, so a ticket must not be held by a block that has yet to start.
+  [[nodiscard]] static constexpr bool draws_first_ticket() { return true; }
 };
 
 constexpr int kDeltaThreads = 256;

@@ -21,10 +21,24 @@ struct ScoreParams {
   PerHeadView sinks;
 };
 
+/// K or V, for the loaders that follow pages.
+struct CacheRows {
+  HeadsView bytes;  ///< Its strides count bytes.
+  int row_bytes = 0;
+  int element_shift = 0;  ///< 1 for elements of two bytes, or 0.
+};
+
+struct CacheSource {
+  TensorMap map;  ///< Of boxes of `kPageGroupRows` rows, if `has_map`.
+  CacheRows rows;
+  bool has_map = false;
+};
+
 struct ForwardParams {
   TensorMap q;
-  TensorMap k;
-  TensorMap v;
+  /// Unless the kernel gathers, only the maps are used, and their boxes are whole blocks.
+  CacheSource k;
+  CacheSource v;
   HeadsView out;
   HeadsView lse;
   Planner planner;
@@ -32,6 +46,11 @@ struct ForwardParams {
   int most_items = 0;  ///< `planner.most_items()`.
   /// Zero before and after the kernel. Null if no block can get a second item.
   unsigned* ticket_counter = nullptr;
+  /// The kernel before this one is the decode kernel of the same call. This one then need not wait
+  /// for it, but its blocks start only as multiprocessors fall free.
+  bool beside_decode = false;
+
+  [[nodiscard]] constexpr bool draws_first_ticket() const { return beside_decode; }
 };
 
 }  // namespace onepass::cuda

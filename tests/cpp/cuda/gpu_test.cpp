@@ -1,11 +1,13 @@
 // The runtime's logic, against the mock driver and the real NVRTC.
 #include "cuda/gpu.hpp"
 
+#include <algorithm>
 #include <fstream>
 #include <future>
 #include <latch>
 #include <set>
 
+#include "conformance/fixture.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/disk_cache.hpp"
 #include "mock_driver.hpp"
@@ -53,6 +55,29 @@ TEST_F(MockGpu, AnIndexWithNoGpuIsRefused) {
 TEST_F(MockGpu, Float32IsRefusedByName) {
   const Call call{.dtype = DType::kFloat32};
   EXPECT_THAT([&] { backend().forward(call, {}); }, throws(ErrorCode::kUnsupported, "float32"));
+}
+
+TEST_F(MockGpu, TheAllocatorIsAskedOnlyForAMissingWorkspace) {
+  const conformance::Case long_decode{.queries = conformance::dense(1, 1),
+                                      .keys = conformance::cached({9000}),
+                                      .kv_heads = 1,
+                                      .dtype = DType::kBFloat16};
+  conformance::Fixture fixture(long_decode);
+  for (Tensor* tensor : conformance::Fixture::tensors_of(fixture.problem)) {
+    tensor->device = {.kind = DeviceKind::kCuda, .index = mock::kGpus - 1};
+  }
+  std::vector<std::size_t> requests;
+  const auto record_and_fail = [](void* context, std::size_t bytes) -> std::byte* {
+    static_cast<std::vector<std::size_t>*>(context)->push_back(bytes);
+    return nullptr;
+  };
+  Execution execution{.allocator = {.allocate = record_and_fail, .context = &requests}};
+  const auto call = [&] { attention(fixture.problem, execution); };
+  EXPECT_THAT(call, throws(ErrorCode::kInvalidArgument, "allocator returned null"));
+  std::byte too_small[1];
+  execution.workspace = too_small;
+  EXPECT_THAT(call, throws(ErrorCode::kInvalidArgument, "workspace has 1 bytes"));
+  EXPECT_THAT(requests, testing::ElementsAre(workspace_bytes(fixture.problem)));
 }
 
 TEST_F(MockGpu, AScopeRestoresTheCallersContext) {
@@ -138,40 +163,61 @@ TEST_F(MockGpu, CountersFollowAStreamsIdentityAndNotItsHandle) {
   Gpu& gpu = unused_gpu();
   const Gpu::Scope scope(gpu);
   CUstream_st stream{.id = 1};
-  const unsigned* const first = gpu.ticket_counter(&stream);
-  EXPECT_EQ(gpu.ticket_counter(&stream), first);
+  const unsigned* const first = gpu.counters(&stream);
+  EXPECT_EQ(gpu.counters(&stream), first);
   stream.id = 2;
-  EXPECT_NE(gpu.ticket_counter(&stream), first);
+  EXPECT_NE(gpu.counters(&stream), first);
 }
 
-TEST_F(MockGpu, TheFirstCallsWorkInsideACaptureAndShareNoCounter) {
-  constexpr std::size_t kLaunches = 3000;  // More than one allocation's counters.
+TEST_F(MockGpu, TheFirstCallsWorkInsideACaptureAndItsStreamsShareNoCounter) {
   CUgraph_st graph;
-  CUstream_st captured{.id = 1, .capturing = &graph};
+  // More than one allocation serves.
+  std::vector<CUstream_st> captured(100, {.capturing = &graph});
   CUstream_st eager{.id = 2};
   mock::settings().global_capture = true;
 
   Gpu& gpu = unused_gpu();
   const Gpu::Scope scope(gpu);
   EXPECT_NE(gpu.kernel(0, small_kernel), nullptr);
-  std::set<const unsigned*> counters{gpu.ticket_counter(&eager)};
-  for (std::size_t launch = 0; launch < kLaunches; ++launch) {
-    counters.insert(gpu.ticket_counter(&captured));
+  std::set<unsigned*> blocks{gpu.counters(&eager)};
+  for (CUstream_st& stream : captured) blocks.insert(gpu.counters(&stream));
+  EXPECT_EQ(blocks.size(), captured.size() + 1);
+  for (unsigned* const block : blocks) {
+    EXPECT_EQ(std::count(block, block + kCounterWords, 0U), kCounterWords);
+    std::fill_n(block, kCounterWords, 1U);
   }
-  EXPECT_EQ(counters.size(), kLaunches + 1);
-  EXPECT_THAT(counters, testing::Each(testing::Pointee(0U)));
   EXPECT_EQ(mock::capture_mode(), CU_STREAM_CAPTURE_MODE_GLOBAL);
   graph.destroy();
 }
 
-TEST_F(MockGpu, AGraphGivesItsCounterBack) {
+TEST_F(MockGpu, CapturedLaunchesShareCountersOnlyIfTheyAreOrdered) {
+  Gpu& gpu = unused_gpu();
+  CUgraph_st graph;
+  CUstream_st stream{.capturing = &graph, .capture_id = 1};
+  const auto counters = [&] {
+    const Gpu::Scope scope(gpu);
+    return gpu.counters(&stream);
+  };
+  const unsigned* const first = counters();
+  EXPECT_EQ(counters(), first);
+  // On another thread, the same handle may be that thread's default stream.
+  EXPECT_NE(std::async(std::launch::async, counters).get(), first);
+  stream.capture_id = 2;
+  EXPECT_NE(counters(), first);
+  stream.capturing = nullptr;
+  EXPECT_NE(counters(), first);
+  graph.destroy();
+}
+
+TEST_F(MockGpu, AGraphGivesItsCountersBack) {
   Gpu& gpu = unused_gpu();
   const Gpu::Scope scope(gpu);
   CUgraph_st graph;
   CUstream_st stream{.id = 1, .capturing = &graph};
-  const unsigned* const first = gpu.ticket_counter(&stream);
+  const unsigned* const first = gpu.counters(&stream);
   graph.destroy();
-  EXPECT_EQ(gpu.ticket_counter(&stream), first);
+  ++stream.capture_id;
+  EXPECT_EQ(gpu.counters(&stream), first);
   graph.destroy();
 }
 

@@ -60,6 +60,21 @@ class Softmax {
     return true;
   }
 
+  /// Turns any block into probabilities against references that it checks first, and returns what
+  /// the output summed so far must be multiplied by. A row's bits then depend on no other row.
+  template <int kKeys>
+  [[nodiscard]] PerRow<float> follow(Accumulator<kKeys>& scores) {
+    PerRow<float> factor;
+    const PerRow<float> added = exponentiate(scores, follow_maxima(scores, factor, kSlackBits));
+    unrolled<2>([&](int half) { sum_[half] = fused(sum_[half], factor[half], added[half]); });
+    return factor;
+  }
+
+  [[nodiscard]] float row_sum(int half) const {
+    const float pair = sum_[half] + from_lane_xor(sum_[half], 1);
+    return pair + from_lane_xor(pair, 2);
+  }
+
   /// A row's denominator is the sum of these over its quad, times `2^(reference * to_bits)`.
   [[nodiscard]] const PerRow<float>& partial_sums() const { return sum_; }
   [[nodiscard]] const PerRow<float>& references() const { return reference_; }
@@ -68,6 +83,8 @@ class Softmax {
   /// A thread's sum over one block stays under this. It keeps probabilities inside float16's range,
   /// and gives a key that rules its row the probability 1, which narrowing does not round.
   static constexpr float kSumLimit = 256;
+  /// A reference that lags by no more than this is left, so that the output is seldom corrected.
+  static constexpr float kSlackBits = 5;
   /// Up to this sum, probabilities are accurate enough to be scaled back.
   static constexpr float kRepairLimit = 0x1p64F;
   /// Up to this exponent, rounding `reference * to_bits` moves a probability by under 2^-14.
@@ -84,16 +101,20 @@ class Softmax {
     return scores.partial_row_sums();
   }
 
-  /// Raises the references to the true maxima, and returns the offsets to exponentiate with.
+  /// Raises each reference that is more than `slack_bits` under its row's maximum, and returns the
+  /// offsets to exponentiate with.
   template <int kKeys>
-  PerRow<float> follow_maxima(Accumulator<kKeys>& scores, PerRow<float>& factor) {
+  PerRow<float> follow_maxima(Accumulator<kKeys>& scores, PerRow<float>& factor,
+                              float slack_bits = 0) {
     const PerRow<float> maxima = scores.row_maxima();
     PerRow<float> base;
     PerRow<float> offset;
     bool blind = false;  // A row has seen no key yet.
     bool huge = false;
     unrolled<2>([&](int half) {
-      const float raised = maximum(reference_[half], maxima[half]);
+      const bool stays =
+          slack_bits > 0 && (maxima[half] - reference_[half]) * to_bits_ <= slack_bits;
+      const float raised = stays ? reference_[half] : maximum(reference_[half], maxima[half]);
       blind |= raised == -kInfinity;
       base[half] = raised == -kInfinity ? 0 : raised;
       factor[half] = power_of_two((reference_[half] - base[half]) * to_bits_);
@@ -103,8 +124,13 @@ class Softmax {
     });
     careful_blocks_ = greater(careful_blocks_ - 1, any_lane(blind || huge) ? 1 : 0);
     if (any_lane(huge)) [[unlikely]] {
+      // Those rows subtract first, which is exact.
+      unrolled<2>([&](int half) {
+        const bool is_huge = magnitude(offset[half]) > kOffsetLimit;
+        base[half] = is_huge ? base[half] : 0;
+        offset[half] = is_huge ? 0 : offset[half];
+      });
       scores.for_each([&](float& x, int half, int) { x -= base[half]; });
-      offset = {};
     }
     return offset;
   }
@@ -124,7 +150,7 @@ class Softmax {
   }
 
   float to_bits_;
-  PerRow<float> reference_{};
+  PerRow<float> reference_{{-kInfinity, -kInfinity}};
   PerRow<float> sum_{};     ///< Of this thread's probabilities.
   int careful_blocks_ = 0;  ///< Blocks still to be taken against true maxima.
   int next_penalty_ = 0;

@@ -2,13 +2,15 @@
 // Each runs as far ahead as its ring allows, across the ends of items.
 #pragma once
 
+#include "cuda/kernels/common/paged_rows.cuh"
 #include "cuda/kernels/common/schedule.cuh"
 #include "cuda/kernels/sm90/shared_state.cuh"
 
 namespace onepass::cuda {
 
-inline void prefetch_map(const TensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+/// Beside the decode kernel there is no need to wait: that one has, before it let this one start.
+inline void wait_for_inputs(const ForwardParams& params) {
+  if (!params.beside_decode) wait_for_previous_kernel();
 }
 
 /// The part of a tensor that fills one tile.
@@ -74,7 +76,9 @@ void divide_among_slabs(Assignment<kConfig.slabs>& work, const Planner& planner,
 
   const Range queries = planner.slab_of(item, lane_index());
   const Visibility::Reach reach = planner.visibility.reach(item.sequence, queries);
-  const auto keys_before = [&](int key) -> unsigned { return greater(key - item.keys.begin, 0); };
+  const auto keys_before = [&](int key) -> unsigned {
+    return greater(key - first_key_of<kConfig>(item, 0), 0);
+  };
   const Slab slab{
       .queries = queries,
       .keys = queries.empty() ? 0 : greater<int>(keys_before(reach.any.end), 1),
@@ -87,15 +91,15 @@ void divide_among_slabs(Assignment<kConfig.slabs>& work, const Planner& planner,
 template <ForwardConfig kConfig>
 void find_items(SharedState<kConfig>& shared, const ForwardParams& params) {
   const Batch& batch = params.planner.batch;
-  if (batch.queries.starts || batch.queries.used || batch.keys.starts || batch.keys.used) {
-    wait_for_previous_kernel();
+  if (batch.queries.has_lengths() || batch.keys.has_lengths() || batch.total_keys) {
+    wait_for_inputs(params);
   }
   Schedule schedule(params);
   auto assignments = shared.assignments();
   unsigned warpgroup = 0;
   int wanted_parity = 0;
   const auto draw = [&] {
-    wait_for_previous_kernel();
+    wait_for_inputs(params);
     schedule.draw();
   };
 #pragma unroll 1
@@ -103,7 +107,8 @@ void find_items(SharedState<kConfig>& shared, const ForwardParams& params) {
     Barrier& filled = assignments.reserve();
     auto& work = assignments.slot();
     work.item = schedule.item();
-    work.blocks = ceil_div<unsigned>(greater(work.item.keys.size(), 1), kConfig.key_rows);
+    const int keys = work.item.keys.end - first_key_of<kConfig>(work.item, 0);
+    work.blocks = ceil_div<unsigned>(greater(keys, 1), kConfig.key_rows);
     const bool is_short = work.blocks <= kDrawAheadBlocks;
     if (is_short) draw();
     sync_warp();
@@ -121,6 +126,7 @@ void find_items(SharedState<kConfig>& shared, const ForwardParams& params) {
   sync_warp();
   filled.arrive();
   schedule.finish();
+  wait_for_previous_kernel();  // So that whatever waits for this kernel waits for that one too.
 }
 
 template <ForwardConfig kConfig>
@@ -128,7 +134,7 @@ void load_queries(SharedState<kConfig>& shared, const ForwardParams& params) {
   const TileShape& shape = params.planner.tile;
   auto tiles = shared.queries();
   prefetch_map(params.q);
-  wait_for_previous_kernel();
+  wait_for_inputs(params);
   for_each_assignment(shared, [&](const auto& work) {
     const Span& span = work.item.sequence.queries;
 #pragma unroll 1
@@ -149,11 +155,11 @@ void load_queries(SharedState<kConfig>& shared, const ForwardParams& params) {
 
 /// Loads K or V. `wanted`, if given, is told when a long item nears its end.
 template <ForwardConfig kConfig, typename Cursor>
-void load_blocks(SharedState<kConfig>& shared, Cursor tiles, const TensorMap& map,
-                 Barrier* wanted) {
+void load_blocks(SharedState<kConfig>& shared, const ForwardParams& params, Cursor tiles,
+                 const CacheSource& source, Barrier* wanted) {
   constexpr int kRows = kConfig.key_rows;
-  prefetch_map(map);
-  wait_for_previous_kernel();
+  if (source.has_map) prefetch_map(source.map);
+  wait_for_inputs(params);
   for_each_assignment(shared, [&](const auto& work) {
     const WorkItem& item = work.item;
     const int blocks = uniform(work.blocks);
@@ -162,9 +168,18 @@ void load_blocks(SharedState<kConfig>& shared, Cursor tiles, const TensorMap& ma
       if (wanted != nullptr && blocks > kDrawAheadBlocks && block + 1 == kDrawAheadBlocks) {
         wanted->arrive();
       }
-      const Range tokens{.begin = item.keys.begin + block * kRows, .end = item.keys.end};
-      load_async(tiles.slot(), tiles.reserve(), map,
-                 {item.sequence.keys, item.kv_head, tokens, kRows}, kRows);
+      const Range tokens{.begin = first_key_of<kConfig>(item, block), .end = item.keys.end};
+      if constexpr (kConfig.gather) {
+        const PagedRows<kRows, /*kAligned=*/true, Reuse::kLikely> rows(
+            params.planner.batch.pages, {item.sequence.keys, item.keys, tokens.begin},
+            source.has_map);
+        Barrier& filled = tiles.reserve();
+        rows.copy(item.kv_head, 0, filled, Destination{tiles.slot(), source});
+        filled.arrive_after_copies();
+      } else {
+        load_async(tiles.slot(), tiles.reserve(), source.map,
+                   {item.sequence.keys, item.kv_head, tokens, kRows}, kRows);
+      }
     }
   });
 }

@@ -19,17 +19,16 @@ void load_block(Cursor& tiles, const TensorMap& map, const KeyItem& item) {
   tiles.advance();
 }
 
-/// Finds work items, and loads their K and V. Even a block's first ticket comes from the counter:
-/// items wait for earlier ones, which must belong to blocks that are running.
+/// Finds work items, and loads their K and V.
 template <BackwardConfig kConfig>
 void find_jobs(BackwardState<kConfig>& shared, const BackwardParams& params) {
-  Schedule schedule(params, /*deal_first=*/false);
+  Schedule schedule(params);
   auto jobs = shared.jobs();
   auto keys = shared.keys();
   auto values = shared.values();
   int wanted_parity = 0;
 #pragma unroll 1
-  for (schedule.draw(); schedule.seek(); schedule.draw(), jobs.advance()) {
+  for (; schedule.seek(); schedule.draw(), jobs.advance()) {
     Barrier& filled = jobs.reserve();
     Job& job = jobs.slot();
     job.item = schedule.item();
@@ -117,7 +116,7 @@ void load_steps(BackwardState<kConfig>& shared, const BackwardParams& params) {
 }
 
 template <BackwardConfig kConfig>
-Destination destination_of(const BackwardParams& params, const KeyItem& item, int index) {
+QueryTarget target_of(const BackwardParams& params, const KeyItem& item, int index) {
   const auto& [numbers, sums, counters] = params.query_sums;
   const Span& span = item.sequence.queries;
   const KeyStep step = params.planner.step(item, index);
@@ -138,13 +137,13 @@ void await_turns(BackwardState<kConfig>& shared, const BackwardParams& params) {
   constexpr int kLookAhead = 4;
   auto deliveries = shared.deliveries();
   shared.for_each_job([&](const Job& job, int steps) {
-    Destination to{};
+    QueryTarget to{};
     bool is_clear = false;
 #pragma unroll 1
     for (int index = 0; index < steps; ++index, deliveries.advance()) {
       const int steps_ahead = lane_index() - index % kWarpThreads;
       if (index % kWarpThreads == 0) {
-        to = destination_of<kConfig>(params, job.item, lesser(index + lane_index(), steps - 1));
+        to = target_of<kConfig>(params, job.item, lesser(index + lane_index(), steps - 1));
         is_clear = false;
       }
       deliveries.await_empty();
@@ -168,7 +167,7 @@ void pass_turns(BackwardState<kConfig>& shared) {
   shared.for_each_job([&](const Job&, int steps) {
 #pragma unroll 1
     for (int index = 0; index < steps; ++index, deliveries.release()) {
-      const Destination to = deliveries.acquire().to;
+      const QueryTarget to = deliveries.acquire().to;
       deliveries.slot().added.wait(deliveries.parity());
       if (!to.is_last) count_term(to.counter);
       sync_warp();

@@ -25,7 +25,7 @@ class QueryLoop {
     keys_.acquire();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, deliveries_.advance()) {
-      const Destination& to = deliveries_.acquire().to;
+      const QueryTarget& to = deliveries_.acquire().to;
       sum_ = to.sum;
       rows_ = uniform(to.rows);
       is_first_ = uniform(to.earlier_terms) == 0;

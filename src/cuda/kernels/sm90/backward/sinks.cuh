@@ -6,12 +6,6 @@
 
 namespace onepass::cuda {
 
-inline float warp_sum(float value) {
-#pragma unroll
-  for (int mask = 1; mask < kWarpThreads; mask *= 2) value += from_lane_xor(value, mask);
-  return value;
-}
-
 /// One block takes one head, so the order of the sum is fixed.
 extern "C" __global__ __launch_bounds__(kSinkThreads) void onepass_sinks(
     const __grid_constant__ SinkParams params) {

@@ -63,7 +63,7 @@ class PerQuery {
 };
 
 /// Where one step's dQ goes.
-struct alignas(16) Destination {
+struct alignas(16) QueryTarget {
   float* sum;
   short rows;
   bool is_last;
@@ -74,7 +74,7 @@ struct alignas(16) Destination {
 
 /// Each barrier here ends one phase in each lap of the ring.
 struct Delivery {
-  Destination to;
+  QueryTarget to;
   Barrier may_add;  ///< The earlier terms are in.
   Barrier added;
 };

@@ -27,8 +27,7 @@ void hide_unseen(Accumulator<kQueries>& weights, const KeyPlanner& planner, cons
   unrolled<2>([&](int half) {
     const Range queries = planner.visibility().queries_of(sequence, rows.key(half));
     const int end = rows.key(half) < sequence.keys.length ? queries.end : 0;
-    hide_outside(weights, half, {.begin = queries.begin - first_query, .end = end - first_query},
-                 0);
+    hide_outside(weights, half, {.begin = queries.begin, .end = end}, first_query, /*hidden=*/0);
   });
 }
 

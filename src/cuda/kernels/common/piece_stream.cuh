@@ -1,0 +1,164 @@
+// What the two kernels that split keys have in common: one warpgroup finds the block's pieces and
+// loads their keys, as far ahead as the rings allow, and the others consume them.
+#pragma once
+
+#include "cuda/kernels/common/launch_order.cuh"
+#include "cuda/kernels/common/paged_rows.cuh"
+#include "cuda/kernels/common/share.cuh"
+
+namespace onepass::cuda {
+
+/// A block of K and V as the cache holds them, in units of 16 bits.
+template <DecodeConfig kConfig, bool kScaled = kConfig.has_token_scales()>
+struct KeyBlock {
+  SharedTile<kConfig.key_rows, kConfig.key_units()> keys;
+  SharedTile<kConfig.key_rows, kConfig.value_units()> values;
+};
+
+template <DecodeConfig kConfig>
+struct KeyBlock<kConfig, true> : KeyBlock<kConfig, false> {
+  float key_scales[kConfig.key_rows];
+  float value_scales[kConfig.key_rows];
+};
+
+/// Calls `body(first_key)` for each block of the piece. A piece without keys has one empty block.
+template <int kKeys, typename Body>
+void for_each_block(const Piece& piece, Body body) {
+  const int end = uniform(piece.keys.end);
+  int first_key = uniform(piece.first_key);
+#pragma unroll 1
+  do {
+    body(first_key);
+  } while ((first_key += kKeys) < end);
+}
+
+/// The small part of the shared memory. A `Stage` has the key tiles as its `block`.
+template <DecodeConfig kConfig>
+class PieceStream {
+  using Loaders = Team<kWarpgroupThreads, 1>;
+
+ public:
+  /// The whole block calls this.
+  void init(const DecodeParams& params, int block_readers) {
+    if (thread_index() < kWarpThreads && elected()) {
+      list_barriers_.init(kConfig.threads() / kWarpThreads - kWarpgroupWarps);
+      block_barriers_.init(block_readers, kCrewWarps * kWarpThreads);
+    }
+    if (thread_index() == kWarpThreads && params.k.has_map) {
+      prefetch_map(params.k.map);
+      prefetch_map(params.v.map);
+    }
+    sync_block();
+  }
+
+  template <typename Stage>
+  auto blocks(Stage (&stages)[kConfig.stages]) {
+    return RingCursor(stages, block_barriers_);
+  }
+
+  /// For the first warpgroup.
+  template <typename Stage>
+  void produce(const DecodeParams& params, Stage (&stages)[kConfig.stages]) {
+    auto lists = RingCursor(lists_, list_barriers_);
+    auto ring = blocks(stages);
+    const int crew = Loaders::warp() / kCrewWarps;
+    Share share(params.planner, params.prefill_cost);
+    int ready_taken = 0;
+#pragma unroll 1
+    for (bool is_last = false; !is_last; lists.advance()) {
+      Barrier& listed = lists.reserve();
+      List& list = lists.slot();
+      int count = take_ready(params, list, ready_taken, is_last);
+      if (count < 0) {
+        count = share.fill(list.pieces, loaders_);
+        is_last = share.is_done();
+      }
+      if (Loaders::warp() == kWarpgroupWarps - 1) {
+        list.count = count;
+        list.is_last = is_last;
+        sync_warp();
+        listed.arrive();
+      }
+#pragma unroll 1
+      for (int index = 0; index < count; ++index) {
+        const Piece& piece = list.pieces.at[index];
+        for_each_block<kKeys>(piece, [&](int first_key) {
+          if (ring.index() % kCrews == crew) load(params, ring, piece, first_key);
+          ring.advance();
+        });
+      }
+    }
+  }
+
+  /// For the other warpgroups. Calls `body` with each piece.
+  template <typename Body>
+  void for_each_piece(Body body) {
+#pragma unroll 1
+    for (auto lists = RingCursor(lists_, list_barriers_);; lists.release()) {
+      const List& list = lists.acquire();
+#pragma unroll 1
+      for (int index = 0; index < uniform(list.count); ++index) body(list.pieces.at[index]);
+      if (uniform(list.is_last) != 0) return;
+    }
+  }
+
+ private:
+  static constexpr int kKeys = kConfig.key_rows;
+  static constexpr int kListPieces = kConfig.wide ? 3 : 14;
+  static constexpr int kCrews = 1;
+  static constexpr int kCrewWarps = lesser(kWarpgroupWarps / kCrews, kKeys / kPageGroupRows);
+  static constexpr int kWarpKeys = kKeys / kCrewWarps;
+  static_assert(ReadyShares::kMaxPieces >= kListPieces);
+
+  struct List {
+    PieceList<kListPieces> pieces;
+    int count;
+    int is_last;
+  };
+
+  /// Copies the plan's next pieces for this block. Returns how many, or -1 if it has none for this
+  /// layer. All its loads are under way at once.
+  int take_ready(const DecodeParams& params, List& list, int& taken, bool& is_last) {
+    constexpr int kChunks = sizeof(Piece) / 16;
+    if (params.ready == nullptr) return -1;
+    const ReadyShares::OfBlock& ready = params.ready->blocks[block_index()];
+    const int chunk =
+        lesser(taken * kChunks + Loaders::rank(), ReadyShares::kMaxPieces * kChunks - 1);
+    const Words<4> words = reinterpret_cast<const Words<4>*>(ready.pieces)[chunk];
+    const int left = lesser(ready.count, ReadyShares::kMaxPieces) - taken;
+    const bool suits = params.ready->signature == params.signature;
+    if (Loaders::rank() < kListPieces * kChunks) list.pieces.chunks[Loaders::rank()] = words;
+    Loaders::sync();
+    if (!any_lane(suits)) return -1;
+    taken += kListPieces;
+    is_last = any_lane(left <= kListPieces);
+    return uniform(clamped(left, 0, kListPieces));
+  }
+
+  template <typename Ring>
+  static void load(const DecodeParams& params, const Ring& ring, const Piece& piece,
+                   int first_key) {
+    const int first_row = Loaders::warp() % kCrewWarps * kWarpKeys;
+    const int read_rows = round_up(greater(piece.keys.end - first_key, 1), kConfig.step_keys);
+    const PagedRows<kWarpKeys, kConfig.aligned, Reuse::kUnlikely> rows(
+        params.planner.batch.pages,
+        {piece.sequence.keys, piece.keys, first_key + first_row, read_rows - first_row},
+        params.k.has_map, /*every_row=*/kConfig.has_token_scales());
+    auto& block = ring.slot().block;
+    Barrier& filled = ring.reserve();
+    rows.copy(piece.kv_head, first_row, filled, Destination{block.keys, params.k},
+              Destination{block.values, params.v});
+    if constexpr (kConfig.has_token_scales()) {
+      rows.copy_numbers(block.key_scales + first_row, params.scales.k_scale, piece.kv_head);
+      rows.copy_numbers(block.value_scales + first_row, params.scales.v_scale, piece.kv_head);
+    }
+    filled.arrive_after_copies();
+  }
+
+  List lists_[2];
+  RingBarriers<2> list_barriers_;
+  RingBarriers<kConfig.stages> block_barriers_;
+  Loaders loaders_;
+};
+
+}  // namespace onepass::cuda

@@ -1,0 +1,122 @@
+// The decode kernel: one block on each multiprocessor streams its equal share of the batch's keys.
+// It needs nothing that Ampere lacks. docs/decode.md gives its bound and schedule.
+//
+// The host defines `kDecode` before it includes this file.
+#pragma once
+
+#include "cuda/kernels/sm80/decode_warp.cuh"
+
+namespace onepass::cuda {
+
+constexpr int kDecodeWarps = 8;
+using Consumers = Team<kDecodeWarps * kWarpThreads, 2, /*kFirstThread=*/kWarpgroupThreads>;
+
+template <DecodeConfig kConfig>
+struct DecodeShared {
+  /// A piece's last block makes way for the results of the warps that do not store.
+  union Stage {
+    KeyBlock<kConfig> block;
+    typename DecodeWarp<kConfig>::Handover handovers[kDecodeWarps - 1];
+  };
+
+  Stage stages[kConfig.stages];
+  PieceStream<kConfig> stream;
+  RowInputs row_inputs[kConfig.tile_rows()];
+  RowOutputs row_outputs[kConfig.tile_rows()];
+  Completed<kConfig.tile_rows()> completed;
+};
+
+/// A warp's job: 16 rows of the tile, one part of their output, and every `depth`-th step of keys.
+template <DecodeConfig kConfig>
+struct WarpGrid {
+  static constexpr int kPlaces = kDecodeWarps / kConfig.value_parts();
+
+  int place;  ///< Neighbouring places have the same rows.
+  int part;
+  int depth = 1;
+  int first_row;
+
+  explicit WarpGrid(int rows) {
+    constexpr int kMaxDepth = kConfig.invariant ? 1 : kConfig.key_rows / kConfig.step_keys;
+    const int warp = Consumers::warp();
+    place = warp % kPlaces;
+    part = kConfig.value_parts() > 1 ? warp / kPlaces : 0;
+    first_row = place;
+    while (depth < lesser(kMaxDepth, kPlaces) && 2 * depth * rows <= kPlaces * kWarpRows) {
+      depth *= 2;
+      first_row /= 2;
+    }
+    first_row *= kWarpRows;
+  }
+
+  [[nodiscard]] int first_step() const { return place & (depth - 1); }
+};
+
+template <DecodeConfig kConfig, typename Blocks>
+void decode_piece(DecodeShared<kConfig>& shared, Blocks& blocks, const DecodeParams& params,
+                  const Piece& piece) {
+  const int rows = uniform(piece.tile_rows());
+  const int end_key = uniform(piece.keys.end);
+  const WarpGrid<kConfig> grid(rows);
+  const bool has_rows = grid.first_row < rows;
+
+  Consumers::sync();
+  if (const int index = Consumers::rank(); index < round_up(rows, kWarpRows)) {
+    const QueryRow row = params.planner.row_of(piece, index);
+    shared.row_inputs[index] = inputs_of<kConfig>(params, piece, row);
+    shared.row_outputs[index] = outputs_of(row);
+  }
+  Consumers::sync();
+
+  DecodeWarp<kConfig> warp(params, shared.row_inputs + (has_rows ? grid.first_row : 0), grid.part);
+  for_each_block<kConfig.key_rows>(piece, [&](int first_key) {
+    const auto& block = blocks.acquire().block;
+    const int keys = has_rows ? lesser(end_key - first_key, kConfig.key_rows) : 0;
+#pragma unroll 1
+    for (int row = grid.first_step() * kConfig.step_keys; row < keys;
+         row += grid.depth * kConfig.step_keys) {
+      warp.attend(block, row, first_key + row);
+    }
+    if (first_key + kConfig.key_rows < end_key) blocks.release();
+  });
+
+  // The first of the warps that have the same rows adds the others' results to its own.
+  auto* handovers = blocks.slot().handovers + grid.part * WarpGrid<kConfig>::kPlaces + grid.place;
+  const bool stores = grid.first_step() == 0;
+  if (grid.depth > 1) {
+    Consumers::sync();
+    if (!stores && has_rows) warp.hand_over(handovers[-1]);
+    Consumers::sync();
+  }
+  const Results<kConfig> results(params, piece, shared.row_outputs);
+  if (stores && has_rows) warp.store(results, grid.first_row, handovers, grid.depth - 1);
+  publish_to_async_units();
+  sync_warp();
+  blocks.release();
+  results.template merge_if_last<Consumers>(shared.completed);
+}
+
+extern "C" __global__ __launch_bounds__(kDecode.threads(), 1) void onepass_decode(
+    const __grid_constant__ DecodeParams params) {
+  using Shared = DecodeShared<kDecode>;
+  extern __shared__ Shared dynamic_shared[];
+  Shared& shared = dynamic_shared[0];
+  static_assert(sizeof(shared) <= kSharedBytes, "the blocks must fit in shared memory");
+
+  shared.stream.init(params, kDecodeWarps);
+  // In this order, because a prefill kernel that runs beside this one does not wait for itself.
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  if (uniform(thread_index() / kWarpgroupThreads) == 0) {
+    shrink_registers<88>();
+    shared.stream.produce(params, shared.stages);
+  } else {
+    grow_registers<208>();
+    auto blocks = shared.stream.blocks(shared.stages);
+    shared.stream.for_each_piece(
+        [&](const Piece& piece) { decode_piece(shared, blocks, params, piece); });
+  }
+}
+
+}  // namespace onepass::cuda

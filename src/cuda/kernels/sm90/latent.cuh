@@ -1,0 +1,205 @@
+// The latent kernel: decode for outputs of up to 512 columns, which no warpgroup can hold alone.
+//
+// One warpgroup loads, one turns a block of keys into probabilities, and two multiply those with
+// half of V each. It splits and merges keys as the decode kernel does. docs/decode.md gives its
+// bounds. The host defines `kDecode` and the `wgmma` overloads before it includes this file.
+#pragma once
+
+#include "cuda/kernels/common/partials.cuh"
+#include "cuda/kernels/common/piece_stream.cuh"
+#include "cuda/kernels/sm90/wgmma.cuh"
+
+namespace onepass::cuda {
+
+using Scorers = Team<kWarpgroupThreads, 2, /*kFirstThread=*/kWarpgroupThreads>;
+using Accumulators = Team<2 * kWarpgroupThreads, 3, /*kFirstThread=*/2 * kWarpgroupThreads>;
+
+template <DecodeConfig kConfig>
+struct LatentShared {
+  struct Stage {
+    KeyBlock<kConfig> block;
+  };
+
+  /// One block's result, in the register layout that its writer and its readers share.
+  struct Weights {
+    Words<4> probabilities[kConfig.key_rows / kStepDepth][kWarpgroupThreads];
+    float correction[kSlabRows];
+    Statistics statistics[kSlabRows];
+  };
+
+  Stage stages[kConfig.stages];
+  /// q, and then qv.
+  SharedTile<kSlabRows, kConfig.head_dim + (kConfig.latent ? kConfig.value_dim : 0)> queries;
+  Weights weight_slots[1];
+  RingBarriers<1> weight_barriers;
+  PieceStream<kConfig> stream;
+  RowOutputs row_outputs[kSlabRows];
+  Completed<kSlabRows> completed;
+
+  auto weights() { return RingCursor(weight_slots, weight_barriers); }
+};
+
+/// The scoring warpgroup fills the query tile, and each thread learns its two rows.
+template <DecodeConfig kConfig>
+PerRow<RowInputs> load_queries(LatentShared<kConfig>& shared, const DecodeParams& params,
+                               const Piece& piece) {
+  const int first_row = Scorers::warp() * kWarpRows;
+  const RowInputs own = inputs_of<kConfig>(
+      params, piece, params.planner.row_of(piece, first_row + lane_index() % kWarpRows));
+  const auto bytes_of_row = [&](const HeadsView& view) {
+    return reinterpret_cast<const char*>(own.row_in<unsigned short>(view));
+  };
+  Scorers::sync();
+  gather_rows<true>(shared.queries.template columns<kConfig.head_dim>(0), first_row,
+                    bytes_of_row(params.q), 0, {.row_bytes = 2 * params.head_dim});
+  if constexpr (kConfig.latent) {
+    gather_rows<true>(shared.queries.template columns<kConfig.value_dim>(kConfig.head_dim),
+                      first_row, bytes_of_row(params.qv), 0, {.row_bytes = 2 * params.value_dim});
+  }
+  end_copy_group();
+  wait_for_copies<0>();
+  publish_to_async_units();
+  Scorers::sync();
+  return per_row([&](int half) {
+    const auto of_row = [&](auto value) { return from_lane(value, row_in_warp(half)); };
+    return RowInputs{.keys = {of_row(own.keys.begin), of_row(own.keys.end)},
+                     .alibi = {of_row(own.alibi.slope), of_row(own.alibi.position)}};
+  });
+}
+
+template <DecodeConfig kConfig>
+void score_pieces(LatentShared<kConfig>& shared, const DecodeParams& params) {
+  constexpr int kKeys = kConfig.key_rows;
+  auto keys = shared.stream.blocks(shared.stages);
+  auto weights = shared.weights();
+  shared.stream.for_each_piece([&](const Piece& piece) {
+    const PerRow<RowInputs> rows = load_queries(shared, params, piece);
+    Softmax softmax(params.scores.to_bits);
+    for_each_block<kKeys>(piece, [&](int first_key) {
+      Accumulator<kKeys> scores;
+      // V's panels follow K's, so q · k + qv · v is one product.
+      using Keys = SharedTile<kKeys, decltype(shared.queries)::kPanels * kPanelColumns>;
+      const auto& block = keys.acquire().block;
+      publish_to_async_units();
+      multiply_transposed_async(scores, shared.queries, reinterpret_cast<const Keys&>(block));
+      wait_for<0>(scores);
+      keys.advance();  // The accumulators release it.
+      finish_scores<kConfig>(scores, params, rows, first_key);
+      const PerRow<float> correction = softmax.follow(scores);
+      const Operand<kKeys> probabilities = narrow<kConfig.dtype>(scores);
+
+      Barrier& filled = weights.reserve();
+      auto& slot = weights.slot();
+      unrolled<kKeys / kStepDepth>([&](int step) {
+        slot.probabilities[step][thread_index() % kWarpgroupThreads] = probabilities.step[step];
+      });
+      unrolled<2>([&](int half) {
+        slot.correction[row_in_slab(half)] = correction[half];
+        slot.statistics[row_in_slab(half)] = {softmax.references()[half], softmax.row_sum(half)};
+      });
+      sync_warp();
+      filled.arrive();
+      weights.advance();
+    });
+  });
+}
+
+/// One warpgroup's half of the output's columns.
+template <DecodeConfig kConfig>
+class HalfOutput {
+ public:
+  explicit HalfOutput(int side) : first_column_(side * kColumns) {}
+
+  template <typename Weights, typename Keys>
+  void accumulate(Weights& weights, Keys& keys) {
+    const auto& slot = weights.acquire();
+    Operand<kKeys> probabilities;
+    unrolled<kKeys / kStepDepth>([&](int step) {
+      probabilities.step[step] = slot.probabilities[step][thread_index() % kWarpgroupThreads];
+    });
+    const auto correction = per_row([&](int half) { return slot.correction[row_in_slab(half)]; });
+    statistics_ = per_row([&](int half) { return slot.statistics[row_in_slab(half)]; });
+    sync_warp();
+    weights.release();
+
+    if (any_lane(correction[0] != 1 || correction[1] != 1)) {
+      for (auto& part : parts_) part *= correction;
+    }
+    const auto& values = keys.acquire().block.values;
+    publish_to_async_units();
+    unrolled<kParts>([&](int part) {
+      accumulate_async(parts_[part], probabilities,
+                       values.template columns<kPart>(first_column_ + part * kPart));
+    });
+    for (auto& part : parts_) wait_for<0>(part);
+    keys.release();
+  }
+
+  void store(const Results<kConfig>& results) {
+    unrolled<2>([&](int half) {
+      const int first = first_column_ + Accumulator<kPart>::first_column();
+      results.store(row_in_slab(half), statistics_[half], first, [&](auto body) {
+        unrolled<kColumns / 8>([&](int pair) {
+          auto& part = parts_[pair / (kPart / 8)];
+          const int slot = pair % (kPart / 8) * 2;
+          body(8 * pair, part.at(half, slot), part.at(half, slot + 1));
+        });
+      });
+    });
+  }
+
+ private:
+  static constexpr int kKeys = kConfig.key_rows;
+  static constexpr int kColumns = kConfig.value_dim / 2;
+  static constexpr int kPart = kConfig.product_columns();
+  static constexpr int kParts = kColumns / kPart;
+
+  int first_column_;
+  Accumulator<kPart> parts_[kParts]{};
+  PerRow<Statistics> statistics_{};
+};
+
+template <DecodeConfig kConfig>
+void accumulate_pieces(LatentShared<kConfig>& shared, const DecodeParams& params, int side) {
+  auto keys = shared.stream.blocks(shared.stages);
+  auto weights = shared.weights();
+  shared.stream.for_each_piece([&](const Piece& piece) {
+    Accumulators::sync();
+    if (const int row = Accumulators::rank(); row < kSlabRows) {
+      shared.row_outputs[row] = outputs_of(params.planner.row_of(piece, row));
+    }
+    Accumulators::sync();
+    HalfOutput<kConfig> output(side);
+    for_each_block<kConfig.key_rows>(piece, [&](int) { output.accumulate(weights, keys); });
+    const Results<kConfig> results(params, piece, shared.row_outputs);
+    output.store(results);
+    results.template merge_if_last<Accumulators>(shared.completed);
+  });
+}
+
+extern "C" __global__ __launch_bounds__(kDecode.threads(), 1) void onepass_decode(
+    const __grid_constant__ DecodeParams params) {
+  extern __shared__ LatentShared<kDecode> dynamic_shared[];
+  LatentShared<kDecode>& shared = dynamic_shared[0];
+  static_assert(sizeof(shared) <= kSharedBytes, "the tiles must fit in shared memory");
+
+  let_next_kernel_start();
+  if (thread_index() == 2 * kWarpThreads)
+    shared.weight_barriers.init(2 * kWarpgroupWarps, kWarpgroupWarps);
+  shared.stream.init(params, 2 * kWarpgroupWarps);
+  wait_for_previous_kernel();
+
+  const int warpgroup = uniform(thread_index() / kWarpgroupThreads);
+  if (warpgroup == 0) {
+    shrink_registers<80>();
+    shared.stream.produce(params, shared.stages);
+  } else if (warpgroup == 1) {
+    shrink_registers<80>();
+    score_pieces(shared, params);
+  } else {
+    grow_registers<176>();
+    accumulate_pieces(shared, params, warpgroup - 2);
+  }
+}
+
+}  // namespace onepass::cuda
