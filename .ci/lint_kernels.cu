@@ -13,11 +13,18 @@
 unsigned long long __cvta_generic_to_shared(const void* pointer);
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 
-#include "cuda/kernels/forward_config.cuh"
+#include "cuda/kernels/decode_config.cuh"
 
 namespace onepass::cuda {
 
 constexpr ForwardConfig kForward{.head_dim = 128, .value_dim = 128, .softcap = true, .alibi = true};
+
+#if ONEPASS_LINTED == 1
+constexpr DecodeConfig kDecode{.head_dim = 128, .value_dim = 128, .alibi = true, .stages = 2};
+#elif ONEPASS_LINTED == 2
+constexpr DecodeConfig kDecode{
+    .head_dim = 64, .value_dim = 512, .latent = true, .wide = true, .key_rows = 64, .stages = 2};
+#endif
 
 constexpr bool kRowsAreAligned = true;
 
@@ -26,8 +33,18 @@ void wgmma(float (&results)[kResults], const Left& left, unsigned long long righ
 
 }  // namespace onepass::cuda
 
+// Kernels that declare the same shared memory are read one at a time.
+#if ONEPASS_LINTED == 1
+#include "cuda/kernels/sm80/decode.cuh"
+#elif ONEPASS_LINTED == 2
+#include "cuda/kernels/sm90/latent.cuh"
+#elif ONEPASS_LINTED == 3
+#include "cuda/kernels/plan.cuh"
+#else
+#include "cuda/kernels/sm90/copy.cuh"
 #include "cuda/kernels/sm90/forward.cuh"
 #include "cuda/kernels/sm90/merge.cuh"
 #include "cuda/kernels/sm90/write_cache.cuh"
+#endif
 
 #pragma clang force_cuda_host_device end

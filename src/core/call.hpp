@@ -48,11 +48,6 @@ struct Call {
   /// There must be a plan.
   [[nodiscard]] int* prefix_plan() const { return plan + kScheduleWords; }
 
-  /// Batch entries of the tensors that `sequences` describes.
-  [[nodiscard]] int entries(const Sequences& sequences) const {
-    return sequences.starts ? 1 : batch.size;
-  }
-
   /// There is no row to write. Back ends never get such a call.
   [[nodiscard]] bool empty() const {
     return batch.queries.entries == 0 || batch.queries.tokens == 0 || batch.heads == 0;

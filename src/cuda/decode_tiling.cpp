@@ -17,7 +17,7 @@ constexpr int kMinSplitBytes = 256 * 1024;
 constexpr int kMaxTeamSize = 8;
 
 /// What one multiprocessor does in a second when the others do something else.
-constexpr float kBytesPerSecond = 80e9F;
+constexpr float kBytesPerSecond = 60e9F;
 constexpr float kFlopsPerSecond = 5.5e12F;
 
 int key_bytes(const DecodeConfig& config) {
@@ -46,7 +46,9 @@ void fit_narrow_output(DecodeConfig& config) {
   };
   config.key_rows = 256;
   while (block_bytes() > 64 * 1024) config.key_rows /= 2;
-  config.stages = 3;
+  // More in flight only lengthens the queue that page numbers and queries must also pass. A block
+  // of integers holds fewer bytes.
+  config.stages = config.has_token_scales() ? 3 : 2;
 }
 
 }  // namespace

@@ -138,12 +138,15 @@ KernelSource source_of(const DecodeConfig& config) {
   if (config.wide) {
     overloads = {wgmma_overload(config.dtype, config.key_rows, /*a_in_registers=*/false),
                  wgmma_overload(config.dtype, config.product_columns(), /*a_in_registers=*/true)};
+  } else if (config.warpgroup_keys() > 0) {
+    overloads = {wgmma_overload(config.dtype, config.warpgroup_keys(), /*a_in_registers=*/true),
+                 wgmma_overload(config.dtype, config.value_dim, /*a_in_registers=*/true)};
   }
   return {
       .name = concat(config.latent ? "latent " : "decode ", layer_name(config),
                      config.float8_queries ? ", float8 queries" : "",
                      config.aligned ? ", " : ", unaligned ", name_of(config.cache_dtype), " cache"),
-      .entry = "onepass_decode",
+      .entry = config.wide ? "onepass_latent" : "onepass_decode",
       .architecture = kHopper,
       .text = kernel_text("Decode", fields_of(config), overloads,
                           config.wide ? "sm90/latent.cuh" : "sm80/decode.cuh")};

@@ -31,6 +31,11 @@ struct DecodeConfig {
   /// An output that is too wide for one warp's registers is halved between two.
   [[nodiscard]] constexpr int value_parts() const { return wide || value_dim > 128 ? 2 : 1; }
 
+  /// The keys that a whole warpgroup of the decode kernel takes at once. 0 if it cannot.
+  [[nodiscard]] constexpr int warpgroup_keys() const {
+    return !is_narrow(cache_dtype) && value_parts() == 1 && !invariant ? 64 : 0;
+  }
+
   /// The output columns of one `wgmma` in the latent kernel.
   [[nodiscard]] constexpr int product_columns() const { return value_dim % 256 == 0 ? 128 : 64; }
 

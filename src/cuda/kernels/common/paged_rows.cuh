@@ -10,18 +10,16 @@ inline void prefetch_map(const TensorMap& map) {
   if constexpr (kIsHopper) asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+/// Rows that are unlikely to be read again are the first to leave L2, so that they do not push
+/// code, tables and partial results out.
 enum class Reuse : unsigned char { kLikely, kUnlikely };
 
-/// Rows that are read once should not push code, tables and partial results out of L2.
-template <Reuse kReuse>
-unsigned long long eviction_policy() {
-  unsigned long long policy;
-  if constexpr (kReuse == Reuse::kLikely) {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  }
-  return policy;
+inline unsigned long long eviction_policy(Reuse reuse) {
+  unsigned long long normal;
+  unsigned long long first;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  return reuse == Reuse::kLikely ? normal : first;
 }
 
 template <typename Tile>
@@ -37,7 +35,7 @@ struct Destination {
 /// flight are limited by the little that shared memory leaves of L1.
 ///
 /// Constructing it starts the reads of the page table, so do that before waiting for a free tile.
-template <int kRows, bool kAligned, Reuse kReuse>
+template <int kRows, bool kAligned>
 class PagedRows {
  public:
   struct Run {
@@ -71,12 +69,13 @@ class PagedRows {
 
   /// Starts the copy to each tile, from `first_row` on. The caller then has `filled` wait for it.
   template <typename... Tiles>
-  void copy(int head, int first_row, Barrier& filled, const Destination<Tiles>&... to) const {
+  void copy(int head, int first_row, Reuse reuse, Barrier& filled,
+            const Destination<Tiles>&... to) const {
     constexpr int kBoxBytes = (Tiles::kPanels + ...) * kPageGroupRows * kPanelRowBytes;
     if constexpr (kIsHopper && kAligned) {
       if (elected()) filled.expect(count_bits(boxes_) * kBoxBytes);
       for_each_box([&](int group, Slot slot) {
-        (copy_box(to, first_row + group * kPageGroupRows, filled, slot, head), ...);
+        (copy_box(to, first_row + group * kPageGroupRows, reuse, filled, slot, head), ...);
       });
     }
     if (gathered_groups_ == 0) return;
@@ -129,15 +128,15 @@ class PagedRows {
   }
 
   template <typename Tile>
-  static void copy_box(const Destination<Tile>& to, int row, Barrier& filled, Slot slot, int head) {
+  static void copy_box(const Destination<Tile>& to, int row, Reuse reuse, Barrier& filled,
+                       Slot slot, int head) {
     unrolled<Tile::kPanels>([&](int panel) {
       asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_"
-          "hint"
-          " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          ".L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(
               shared_address(to.tile.chunks[panel][row])),
           "l"(&to.source.map), "r"(filled.address()), "r"(panel * kPanelColumns), "r"(slot.token),
-          "r"(head), "r"(slot.entry), "l"(eviction_policy<kReuse>())
+          "r"(head), "r"(slot.entry), "l"(eviction_policy(reuse))
           : "memory");
     });
   }

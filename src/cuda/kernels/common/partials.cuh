@@ -24,11 +24,30 @@ inline float weight_of(float reference, float raised, float to_bits) {
   return reference == -kInfinity ? 0 : power_of_two((reference - raised) * to_bits);
 }
 
+/// Neighbouring lanes swap pairs of one row, so that each has four columns in a row of these 16,
+/// from `first_of_four()` on, and a quad's stores fill whole sectors.
+template <int kColumns>
+Floats<4> four_columns(Accumulator<kColumns>& matrix, int half, int first_column) {
+  const bool is_odd = lane_index() % 2 != 0;
+  Floats<4> four;
+  unrolled<2>([&](int i) {
+    const float left = matrix.at(half, first_column / 4 + i);
+    const float right = matrix.at(half, first_column / 4 + 2 + i);
+    const float others = from_lane_xor(is_odd ? left : right, 1);
+    four.value[i] = is_odd ? others : left;
+    four.value[2 + i] = is_odd ? right : others;
+  });
+  return four;
+}
+
+inline int first_of_four() { return lane_index() % 2 * 8 + lane_in_quad() / 2 * 4; }
+
 /// The first rows of a tile's members that are complete. It lies in shared memory.
 template <int kTileRows>
 struct Completed {
   unsigned char first_rows[kTileRows];
   int count;
+  bool is_surely_last;  ///< See `Results::look_ahead`.
 };
 
 template <DecodeConfig kConfig>
@@ -41,26 +60,37 @@ class Results {
         piece_(piece),
         rows_(rows) {}
 
-  /// Writes some columns of one row: as final if the piece is whole, or else to be merged.
-  /// `for_each_pair(body)` calls `body(offset, x, y)` for columns `first + offset` and the next.
-  template <typename Pairs>
-  void store(int tile_row, Statistics statistics, int first, Pairs for_each_pair) const {
-    if (tile_row >= piece_.tile_rows() || !rows_[tile_row].exists()) return;
-    if (piece_.is_whole()) {
+  /// The warp writes some columns of its lanes' rows: as final if the piece is whole, or else to be
+  /// merged. `for_each_four(body)` calls `body(offset, values)` for the columns from `first +
+  /// offset`.
+  template <typename Fours>
+  void store(int tile_row, Statistics statistics, int first, Fours for_each_four) const {
+    const bool exists = tile_row < piece_.tile_rows() && rows_[tile_row].exists();
+    if (!any_lane(exists)) return;
+    if (any_lane(piece_.is_whole())) {
       const RowOutputs& row = rows_[tile_row];
-      const float factor = row.close(params_, statistics.reference, statistics.sum, first == 0);
+      const float factor =
+          exists ? row.close(params_, statistics.reference, statistics.sum, first == 0) : 0;
       unsigned short* to = row.out(params_) + first;
-      const int columns = params_.value_dim - first;
-      for_each_pair([&](int offset, float x, float y) {
-        store_global(to + offset, Words<1>{narrow_pair<kConfig.dtype>(x * factor, y * factor)},
-                     offset < columns);
+      const int columns = exists ? params_.value_dim - first : 0;
+      for_each_four([&](int offset, const Floats<4>& values) {
+        store_final(to + offset, values, factor, offset < columns);
       });
     } else {
       float* to = record(own_record(tile_row)) + first;
-      if (first == 0) reinterpret_cast<Statistics&>(to[kColumns]) = statistics;
-      for_each_pair(
-          [&](int offset, float x, float y) { reinterpret_cast<Floats<2>&>(to[offset]) = {x, y}; });
+      if (exists && first == 0) reinterpret_cast<Statistics&>(to[kColumns]) = statistics;
+      for_each_four([&](int offset, const Floats<4>& values) {
+        if (exists) reinterpret_cast<Floats<4>&>(to[offset]) = values;
+      });
     }
+  }
+
+  /// One thread calls this while the piece runs. A sequence's shared keys are most often done
+  /// before its own, and a block that sees so need not wait for the counter again at the end.
+  void look_ahead(Completed<kConfig.tile_rows()>& completed) const {
+    completed.is_surely_last = piece_.shares && phase() == Phase::kOwnKeys &&
+                               piece_.teams.size() == 1 &&
+                               load_in_order(counter_of(piece_.sequence.index)) == kTaskArrivals;
   }
 
   /// The team calls this once it has stored the piece's rows.
@@ -70,7 +100,8 @@ class Results {
     if (Team::rank() == 0) completed.count = 0;
     Team::sync();
     const int first_row = Team::rank() * member_rows();
-    if (first_row < piece_.tile_rows() && rows_[first_row].sequence >= 0 && arrive(first_row)) {
+    if (first_row < piece_.tile_rows() && rows_[first_row].sequence >= 0 &&
+        arrive(first_row, completed.is_surely_last)) {
       completed.first_rows[fetch_and_increment_shared(&completed.count)] = first_row;
     }
     Team::sync();
@@ -97,6 +128,13 @@ class Results {
     int count;
     int first_row;
   };
+
+  static void store_final(unsigned short* to, const Floats<4>& values, float factor, bool enabled) {
+    const auto pair = [&](int i) {
+      return narrow_pair<kConfig.dtype>(values.value[i] * factor, values.value[i + 1] * factor);
+    };
+    store_global(to, Words<2>{pair(0), pair(2)}, enabled);
+  }
 
   [[nodiscard]] Phase phase() const {
     return piece_.member_rows > 0 ? Phase::kSharedKeys : Phase::kOwnKeys;
@@ -146,17 +184,21 @@ class Results {
                      row);
   }
 
+  [[nodiscard]] unsigned* counter_of(int sequence) const {
+    return store_.arrivals +
+           (piece_.shares ? block_count() + member_slot(sequence) : worker_of(piece_.teams.begin));
+  }
+
   /// Returns true if this was the last piece of the member that starts at `first_row`.
-  [[nodiscard]] bool arrive(int first_row) const {
+  [[nodiscard]] bool arrive(int first_row, bool is_surely_last) const {
     const int sequence = rows_[first_row].sequence;
     if (piece_.shares && piece_.index == 0) {
       *reinterpret_cast<Ledger*>(record(ledger(sequence, phase()))) = own_ledger(first_row);
     }
-    unsigned* counter = store_.arrivals + (piece_.shares ? block_count() + member_slot(sequence)
-                                                         : worker_of(piece_.teams.begin));
+    unsigned* counter = counter_of(sequence);
     const unsigned own = piece_.index == 0 ? kTaskArrivals - (piece_.teams.size() - 1) : 1;
-    const bool is_last =
-        fetch_and_add_in_order(counter, own) + own == (piece_.shares ? 2 : 1) * kTaskArrivals;
+    const bool is_last = is_surely_last || fetch_and_add_in_order(counter, own) + own ==
+                                               (piece_.shares ? 2 : 1) * kTaskArrivals;
     if (is_last) *counter = 0;
     return is_last;
   }
@@ -213,12 +255,8 @@ class Results {
 
     const float factor = outputs.close(params_, total.reference, total.sum, lane_index() == 0);
     unrolled<kChunks>([&](int chunk) {
-      const float* x = output[chunk].value;
-      const auto pair = [&](int j) {
-        return narrow_pair<kConfig.dtype>(x[j] * factor, x[j + 1] * factor);
-      };
-      store_global(outputs.out(params_) + column(chunk), Words<2>{pair(0), pair(2)},
-                   column(chunk) < params_.value_dim);
+      store_final(outputs.out(params_) + column(chunk), output[chunk], factor,
+                  column(chunk) < params_.value_dim);
     });
   }
 

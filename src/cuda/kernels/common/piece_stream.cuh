@@ -42,7 +42,7 @@ class PieceStream {
   void init(const DecodeParams& params, int block_readers) {
     if (thread_index() < kWarpThreads && elected()) {
       list_barriers_.init(kConfig.threads() / kWarpThreads - kWarpgroupWarps);
-      block_barriers_.init(block_readers, kCrewWarps * kWarpThreads);
+      block_barriers_.init(block_readers, kLoadingWarps * kWarpThreads);
     }
     if (thread_index() == kWarpThreads && params.k.has_map) {
       prefetch_map(params.k.map);
@@ -61,7 +61,7 @@ class PieceStream {
   void produce(const DecodeParams& params, Stage (&stages)[kConfig.stages]) {
     auto lists = RingCursor(lists_, list_barriers_);
     auto ring = blocks(stages);
-    const int crew = Loaders::warp() / kCrewWarps;
+    const bool loads = Loaders::warp() < kLoadingWarps;
     Share share(params.planner, params.prefill_cost);
     int ready_taken = 0;
 #pragma unroll 1
@@ -80,10 +80,10 @@ class PieceStream {
         listed.arrive();
       }
 #pragma unroll 1
-      for (int index = 0; index < count; ++index) {
+      for (int index = 0; loads && index < count; ++index) {
         const Piece& piece = list.pieces.at[index];
         for_each_block<kKeys>(piece, [&](int first_key) {
-          if (ring.index() % kCrews == crew) load(params, ring, piece, first_key);
+          load(params, ring, piece, first_key);
           ring.advance();
         });
       }
@@ -105,9 +105,8 @@ class PieceStream {
  private:
   static constexpr int kKeys = kConfig.key_rows;
   static constexpr int kListPieces = kConfig.wide ? 3 : 14;
-  static constexpr int kCrews = 1;
-  static constexpr int kCrewWarps = lesser(kWarpgroupWarps / kCrews, kKeys / kPageGroupRows);
-  static constexpr int kWarpKeys = kKeys / kCrewWarps;
+  static constexpr int kLoadingWarps = lesser(kWarpgroupWarps, kKeys / kPageGroupRows);
+  static constexpr int kWarpKeys = kKeys / kLoadingWarps;
   static_assert(ReadyShares::kMaxPieces >= kListPieces);
 
   struct List {
@@ -138,15 +137,18 @@ class PieceStream {
   template <typename Ring>
   static void load(const DecodeParams& params, const Ring& ring, const Piece& piece,
                    int first_key) {
-    const int first_row = Loaders::warp() % kCrewWarps * kWarpKeys;
-    const int read_rows = round_up(greater(piece.keys.end - first_key, 1), kConfig.step_keys);
-    const PagedRows<kWarpKeys, kConfig.aligned, Reuse::kUnlikely> rows(
+    const int first_row = Loaders::warp() * kWarpKeys;
+    const int read_rows = round_up(greater(piece.keys.end - first_key, 1),
+                                   greater(kConfig.step_keys, kConfig.warpgroup_keys()));
+    const PagedRows<kWarpKeys, kConfig.aligned> rows(
         params.planner.batch.pages,
         {piece.sequence.keys, piece.keys, first_key + first_row, read_rows - first_row},
         params.k.has_map, /*every_row=*/kConfig.has_token_scales());
     auto& block = ring.slot().block;
     Barrier& filled = ring.reserve();
-    rows.copy(piece.kv_head, first_row, filled, Destination{block.keys, params.k},
+    // Beside prefill the hint costs more than it gains.
+    const Reuse reuse = params.prefill_cost > 0 ? Reuse::kLikely : Reuse::kUnlikely;
+    rows.copy(piece.kv_head, first_row, reuse, filled, Destination{block.keys, params.k},
               Destination{block.values, params.v});
     if constexpr (kConfig.has_token_scales()) {
       rows.copy_numbers(block.key_scales + first_row, params.scales.k_scale, piece.kv_head);

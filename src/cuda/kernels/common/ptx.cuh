@@ -119,6 +119,13 @@ inline unsigned fetch_and_add_in_order(unsigned* counter, unsigned value) {
   return value;
 }
 
+/// What was written before the additions that it sees is visible to the block.
+inline unsigned load_in_order(const unsigned* counter) {
+  unsigned value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
 inline unsigned fetch_and_increment(unsigned* counter) {
   unsigned old;
   asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], 1;"
@@ -237,12 +244,6 @@ inline int fetch_and_increment_shared(int* counter) {
 }
 
 /// Stores if `enabled`, without a branch.
-inline void store_global(void* to, const Words<1>& w, bool enabled) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(
-                   static_cast<int>(enabled)),
-               "l"(to), "r"(w.word[0]));
-}
-
 inline void store_global(void* to, const Words<2>& w, bool enabled) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(
                    static_cast<int>(enabled)),

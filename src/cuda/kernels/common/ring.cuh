@@ -110,7 +110,6 @@ class RingCursor {
   RingCursor(Slot (&slots)[kSlots], RingBarriers<kSlots>& barriers, int first = 0)
       : slots_(slots), barriers_(barriers), index_(first) {}
 
-  [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] Slot& slot() const { return slots_[index_]; }
 
   void advance(int count = 1) {

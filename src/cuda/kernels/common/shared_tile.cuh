@@ -15,6 +15,11 @@ struct alignas(1024) SharedTile {
 
   Words<4> chunks[kPanels][kRows][8];
 
+  /// The same tile, less its `first` rows, which are a multiple of 8.
+  [[nodiscard]] const SharedTile& from_row(unsigned first) const {
+    return reinterpret_cast<const SharedTile&>(chunks[0][first]);
+  }
+
   /// `kWidth` columns from `first` on, which is a multiple of 64.
   template <int kWidth>
   [[nodiscard]] const SharedTile<kRows, kWidth>& columns(unsigned first) const {

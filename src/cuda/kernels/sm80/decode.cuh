@@ -1,5 +1,6 @@
 // The decode kernel: one block on each multiprocessor streams its equal share of the batch's keys.
-// It needs nothing that Ampere lacks. docs/decode.md gives its bound and schedule.
+// It needs nothing that Ampere lacks, and takes Hopper's copy engine and `wgmma` where they help.
+// docs/decode.md gives its bound and schedule.
 //
 // The host defines `kDecode` before it includes this file.
 #pragma once
@@ -31,25 +32,29 @@ template <DecodeConfig kConfig>
 struct WarpGrid {
   static constexpr int kPlaces = kDecodeWarps / kConfig.value_parts();
 
-  int place;  ///< Neighbouring places have the same rows.
-  int part;
+  static constexpr bool kHasWarpgroups = kIsHopper && kConfig.warpgroup_keys() > 0;
+
+  bool together;  ///< Each warpgroup takes its steps as one.
+  int step_keys;
   int depth = 1;
+  int width = kPlaces;  ///< Neighbouring warps that take the same steps, for other rows.
+  int part;
+  int first_step;
   int first_row;
 
-  explicit WarpGrid(int rows) {
-    constexpr int kMaxDepth = kConfig.invariant ? 1 : kConfig.key_rows / kConfig.step_keys;
-    const int warp = Consumers::warp();
-    place = warp % kPlaces;
-    part = kConfig.value_parts() > 1 ? warp / kPlaces : 0;
-    first_row = place;
-    while (depth < lesser(kMaxDepth, kPlaces) && 2 * depth * rows <= kPlaces * kWarpRows) {
+  explicit WarpGrid(int rows)
+      : together(kHasWarpgroups && rows > kSlabRows / 2),
+        step_keys(together ? kConfig.warpgroup_keys() : kConfig.step_keys) {
+    while (!kConfig.invariant && width > 1 && 2 * depth * step_keys <= kConfig.key_rows &&
+           2 * rows <= width * kWarpRows) {
       depth *= 2;
-      first_row /= 2;
+      width /= 2;
     }
-    first_row *= kWarpRows;
+    const int warp = Consumers::warp();
+    part = kConfig.value_parts() > 1 ? warp / kPlaces : 0;
+    first_step = warp % kPlaces * depth / kPlaces;
+    first_row = (warp & (width - 1)) * kWarpRows;
   }
-
-  [[nodiscard]] int first_step() const { return place & (depth - 1); }
 };
 
 template <DecodeConfig kConfig, typename Blocks>
@@ -68,28 +73,34 @@ void decode_piece(DecodeShared<kConfig>& shared, Blocks& blocks, const DecodePar
   }
   Consumers::sync();
 
+  const Results<kConfig> results(params, piece, shared.row_outputs);
+  if (Consumers::rank() == Consumers::size() - 1) results.look_ahead(shared.completed);
   DecodeWarp<kConfig> warp(params, shared.row_inputs + (has_rows ? grid.first_row : 0), grid.part);
   for_each_block<kConfig.key_rows>(piece, [&](int first_key) {
     const auto& block = blocks.acquire().block;
-    const int keys = has_rows ? lesser(end_key - first_key, kConfig.key_rows) : 0;
+    const int keys = lesser(end_key - first_key, kConfig.key_rows);
 #pragma unroll 1
-    for (int row = grid.first_step() * kConfig.step_keys; row < keys;
-         row += grid.depth * kConfig.step_keys) {
-      warp.attend(block, row, first_key + row);
+    for (int row = grid.first_step * grid.step_keys; row < keys;
+         row += grid.depth * grid.step_keys) {
+      if (!grid.together) {
+        if (has_rows) warp.attend(block, row, first_key + row);
+      } else if constexpr (WarpGrid<kConfig>::kHasWarpgroups) {
+        warp.attend_together(block, row, first_key + row);
+      }
     }
     if (first_key + kConfig.key_rows < end_key) blocks.release();
   });
 
   // The first of the warps that have the same rows adds the others' results to its own.
-  auto* handovers = blocks.slot().handovers + grid.part * WarpGrid<kConfig>::kPlaces + grid.place;
-  const bool stores = grid.first_step() == 0;
+  auto* handovers = blocks.slot().handovers + Consumers::warp();
+  const bool stores = grid.first_step == 0;
   if (grid.depth > 1) {
     Consumers::sync();
-    if (!stores && has_rows) warp.hand_over(handovers[-1]);
+    if (!stores && has_rows) warp.hand_over(handovers[-grid.width]);
     Consumers::sync();
   }
-  const Results<kConfig> results(params, piece, shared.row_outputs);
-  if (stores && has_rows) warp.store(results, grid.first_row, handovers, grid.depth - 1);
+  if (stores && has_rows)
+    warp.store(results, grid.first_row, handovers, grid.depth - 1, grid.width);
   publish_to_async_units();
   sync_warp();
   blocks.release();
@@ -109,10 +120,10 @@ extern "C" __global__ __launch_bounds__(kDecode.threads(), 1) void onepass_decod
   let_next_kernel_start();
 
   if (uniform(thread_index() / kWarpgroupThreads) == 0) {
-    shrink_registers<88>();
+    shrink_registers<72>();
     shared.stream.produce(params, shared.stages);
   } else {
-    grow_registers<208>();
+    grow_registers<216>();
     auto blocks = shared.stream.blocks(shared.stages);
     shared.stream.for_each_piece(
         [&](const Piece& piece) { decode_piece(shared, blocks, params, piece); });

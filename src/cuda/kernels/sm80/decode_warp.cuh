@@ -9,6 +9,7 @@
 #include "cuda/kernels/common/partials.cuh"
 #include "cuda/kernels/common/piece_stream.cuh"
 #include "cuda/kernels/common/softmax.cuh"
+#include "cuda/kernels/sm90/wgmma.cuh"
 
 namespace onepass::cuda {
 
@@ -35,8 +36,22 @@ class DecodeWarp {
     PerRow<float> correction = softmax_.follow(scores);
     if constexpr (kConfig.has_token_scales()) scale_columns(scores, block.value_scales + row);
     if constexpr (kTracksWeights) normalise_weights(scores, correction);
-    if (any_lane(correction[0] != 1 || correction[1] != 1)) output_ *= correction;
+    correct(correction);
     multiply_values(narrow<kType>(scores), block, row);
+  }
+
+  /// The same for 64 keys, with the other warps of the warpgroup. A tile of many rows is bound by
+  /// arithmetic, and Hopper's `wgmma` is four times as fast on the same registers.
+  void attend_together(const KeyBlock<kConfig>& block, int row, int first_key) {
+    Accumulator<kConfig.warpgroup_keys()> scores;
+    publish_to_async_units();
+    multiply_transposed_async(scores, queries_, block.keys.from_row(row));
+    wait_for<0>(scores);
+    finish_scores<kConfig>(scores, params_, {{rows_[0], rows_[8]}}, first_key);
+    correct(softmax_.follow(scores));
+    auto probabilities = narrow<kType>(scores);
+    accumulate_async(output_, probabilities, block.values.from_row(row));
+    wait_for<0>(output_);
   }
 
   /// One warp's result, in the register layout that all warps share.
@@ -54,21 +69,28 @@ class DecodeWarp {
   }
 
   /// Adds what `count` other warps found for the same rows, and writes the sum.
-  void store(const Results<kConfig>& results, int first_row, const Handover* others, int count) {
+  void store(const Results<kConfig>& results, int first_row, const Handover* others, int count,
+             int stride) {
     PerRow<Statistics> total = finish();
 #pragma unroll 1
-    for (int other = 0; other < count; ++other) add(others[other], total);
+    for (int other = 0; other < count; ++other) add(others[other * stride], total);
     unrolled<2>([&](int half) {
-      const int first_column = part_ * kOwnColumns + 2 * kPer * lane_in_quad();
-      results.store(first_row + row_in_warp(half), total[half], first_column, [&](auto body) {
-        // Of every 8 * kPer columns, the lane has 2 * kPer neighbours.
-        const auto value = [&](int chunk, int i) {
-          return output_.at(half, 2 * (chunk * kPer + i % kPer) + i / kPer);
-        };
-        unrolled<kOwnColumns / 8>([&](int pair) {
-          const int chunk = pair / kPer;
-          const int i = pair % kPer * 2;
-          body(chunk * 8 * kPer + i, value(chunk, i), value(chunk, i + 1));
+      const int first =
+          part_ * kOwnColumns + (kPer == 1 ? first_of_four() : 2 * kPer * lane_in_quad());
+      results.store(first_row + row_in_warp(half), total[half], first, [&](auto body) {
+        unrolled<kOwnColumns / 16>([&](int i) {
+          if constexpr (kPer == 1) {
+            body(16 * i, four_columns(output_, half, 16 * i));
+          } else {
+            // Of every 8 * kPer columns, the lane has 2 * kPer neighbours.
+            const int chunk = 2 * i / kPer;
+            const int offset = 4 * i % (2 * kPer);
+            const auto at = [&](int j) {
+              return output_.at(half,
+                                2 * (chunk * kPer + (offset + j) % kPer) + (offset + j) / kPer);
+            };
+            body(chunk * 8 * kPer + offset, Floats<4>{at(0), at(1), at(2), at(3)});
+          }
         });
       });
     });
@@ -85,6 +107,10 @@ class DecodeWarp {
 
   using Scores = Accumulator<kKeys>;
   using Output = Accumulator<kOwnColumns>;
+
+  void correct(const PerRow<float>& factor) {
+    if (any_lane(factor[0] != 1 || factor[1] != 1)) output_ *= factor;
+  }
 
   PerRow<Statistics> finish() {
     output_ *= weight_unit_;

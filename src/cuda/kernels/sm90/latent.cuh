@@ -137,14 +137,12 @@ class HalfOutput {
 
   void store(const Results<kConfig>& results) {
     unrolled<2>([&](int half) {
-      const int first = first_column_ + Accumulator<kPart>::first_column();
-      results.store(row_in_slab(half), statistics_[half], first, [&](auto body) {
-        unrolled<kColumns / 8>([&](int pair) {
-          auto& part = parts_[pair / (kPart / 8)];
-          const int slot = pair % (kPart / 8) * 2;
-          body(8 * pair, part.at(half, slot), part.at(half, slot + 1));
-        });
-      });
+      results.store(row_in_slab(half), statistics_[half], first_column_ + first_of_four(),
+                    [&](auto body) {
+                      unrolled<kColumns / 16>([&](int i) {
+                        body(16 * i, four_columns(parts_[16 * i / kPart], half, 16 * i % kPart));
+                      });
+                    });
     });
   }
 
@@ -169,15 +167,16 @@ void accumulate_pieces(LatentShared<kConfig>& shared, const DecodeParams& params
       shared.row_outputs[row] = outputs_of(params.planner.row_of(piece, row));
     }
     Accumulators::sync();
+    const Results<kConfig> results(params, piece, shared.row_outputs);
+    if (Accumulators::rank() == 0) results.look_ahead(shared.completed);
     HalfOutput<kConfig> output(side);
     for_each_block<kConfig.key_rows>(piece, [&](int) { output.accumulate(weights, keys); });
-    const Results<kConfig> results(params, piece, shared.row_outputs);
     output.store(results);
     results.template merge_if_last<Accumulators>(shared.completed);
   });
 }
 
-extern "C" __global__ __launch_bounds__(kDecode.threads(), 1) void onepass_decode(
+extern "C" __global__ __launch_bounds__(kDecode.threads(), 1) void onepass_latent(
     const __grid_constant__ DecodeParams params) {
   extern __shared__ LatentShared<kDecode> dynamic_shared[];
   LatentShared<kDecode>& shared = dynamic_shared[0];

@@ -170,11 +170,11 @@ void load_blocks(SharedState<kConfig>& shared, const ForwardParams& params, Curs
       }
       const Range tokens{.begin = first_key_of<kConfig>(item, block), .end = item.keys.end};
       if constexpr (kConfig.gather) {
-        const PagedRows<kRows, /*kAligned=*/true, Reuse::kLikely> rows(
+        const PagedRows<kRows, /*kAligned=*/true> rows(
             params.planner.batch.pages, {item.sequence.keys, item.keys, tokens.begin},
             source.has_map);
         Barrier& filled = tiles.reserve();
-        rows.copy(item.kv_head, 0, filled, Destination{tiles.slot(), source});
+        rows.copy(item.kv_head, 0, Reuse::kLikely, filled, Destination{tiles.slot(), source});
         filled.arrive_after_copies();
       } else {
         load_async(tiles.slot(), tiles.reserve(), source.map,
