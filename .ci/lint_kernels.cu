@@ -17,7 +17,8 @@ unsigned long long __cvta_generic_to_shared(const void* pointer);
 
 namespace onepass::cuda {
 
-constexpr ForwardConfig kForward{.head_dim = 128, .value_dim = 128, .softcap = true, .alibi = true};
+inline constexpr ForwardConfig kForward{
+    .head_dim = 128, .value_dim = 128, .softcap = true, .alibi = true};
 
 #if ONEPASS_LINTED == 1
 constexpr DecodeConfig kDecode{.head_dim = 128, .value_dim = 128, .alibi = true, .stages = 2};
@@ -26,7 +27,7 @@ constexpr DecodeConfig kDecode{
     .head_dim = 64, .value_dim = 512, .latent = true, .wide = true, .key_rows = 64, .stages = 2};
 #endif
 
-constexpr bool kRowsAreAligned = true;
+inline constexpr bool kRowsAreAligned = true;
 
 template <bool kAdd, int kRowsAreDepth, int kResults, typename Left>
 void wgmma(float (&results)[kResults], const Left& left, unsigned long long right);

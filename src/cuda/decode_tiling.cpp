@@ -46,6 +46,7 @@ void fit_narrow_output(DecodeConfig& config) {
   };
   config.key_rows = 256;
   while (block_bytes() > 64 * 1024) config.key_rows /= 2;
+  if (config.head_dim > 192) config.step_keys = 16;  // The queries take most spare registers.
   // More in flight only lengthens the queue that page numbers and queries must also pass. A block
   // of integers holds fewer bytes.
   config.stages = config.has_token_scales() ? 3 : 2;
@@ -182,11 +183,11 @@ std::uint64_t DecodeTiling::signature() const {
                                          batch.keys.tokens,
                                          batch.keys.entries,
                                          given(batch.keys),
-                                         static_cast<bool>(batch.total_keys),
+                                         batch.total_keys ? 1 : 0,
                                          mask.left,
                                          mask.right,
                                          mask.chunk,
-                                         mask.top_left,
+                                         mask.top_left ? 1 : 0,
                                          mask.world_size,
                                          mask.rank,
                                          planner.max_tokens,

@@ -86,7 +86,8 @@ class Forward {
                       .may_share_prefixes = call_.may_share_prefixes && call_.batch.size > 1,
                       .prefix_plan = call_.prefix_plan(),
                       .ready = reinterpret_cast<ReadyShares*>(call_.plan)};
-    if (has_ready_shares()) {
+    const bool shares_keys = decode_ && is_plannable(*decode_);
+    if (shares_keys) {
       params.planner = decode_->planner;
       params.prefill_cost = decode_->prefill_cost;
       params.signature = decode_->signature();
@@ -103,12 +104,12 @@ class Forward {
     };
     if (params.may_share_prefixes) run_step(PlanStep::kChoose, call_.batch.size);
     run_step(PlanStep::kJoin, params.may_share_prefixes ? call_.batch.size : 1);
-    if (has_ready_shares()) run_step(PlanStep::kShare, decode_->blocks);
+    if (shares_keys) run_step(PlanStep::kShare, decode_->blocks);
   }
 
  private:
-  [[nodiscard]] bool has_ready_shares() const {
-    return decode_ && decode_->blocks <= ReadyShares::kMaxBlocks;
+  static bool is_plannable(const DecodeTiling& tiling) {
+    return tiling.blocks <= ReadyShares::kMaxBlocks;
   }
 
   [[nodiscard]] CUfunction kernel_of(const auto& config) const {
@@ -133,7 +134,7 @@ class Forward {
       params.partials.records = std::bit_cast<float*>(workspace_ + tensors_.bytes());
       params.partials.arrivals = gpu_.counters(stream) + kFirstArrivalCounter;
     }
-    if (call_.plan != nullptr && has_ready_shares()) {
+    if (call_.plan != nullptr && is_plannable(tiling)) {
       params.ready = reinterpret_cast<const ReadyShares*>(call_.plan);
       params.signature = tiling.signature();
     }

@@ -39,9 +39,8 @@ struct Sequences {
     const int capacity = clamped(next, begin, tokens) - begin;
     const int length = clamped(used_rows, 0, capacity);
     const int padding = clamped(skipped, 0, length);
-    return {.batch = starts          ? 0
-                     : batch_indices ? clamped(entry, 0, entries - 1)
-                                     : sequence,
+    const int own_entry = batch_indices ? clamped(entry, 0, entries - 1) : sequence;
+    return {.batch = starts ? 0 : own_entry,
             .first_row = begin + padding,
             .length = length - padding,
             .capacity = capacity - padding};

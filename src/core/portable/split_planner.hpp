@@ -78,7 +78,8 @@ struct SplitPlanner {
   [[nodiscard]] constexpr Piece whole_run(Phase phase, int index) const {
     const bool is_group = phase == Phase::kSharedKeys;
     const bool has_plan = plan.has_groups() && index < batch.size;
-    const int group_index = is_group ? index : has_plan ? plan.group_of(index) : -1;
+    const int own_group = has_plan && !is_group ? plan.group_of(index) : -1;
+    const int group_index = is_group ? index : own_group;
     const PrefixGroup group = group_index >= 0 ? plan.group(group_index) : PrefixGroup{};
 
     Piece piece{.sequence = batch[is_group ? group.source : index]};

@@ -29,9 +29,13 @@ struct IndexView {
 
   constexpr explicit operator bool() const { return data != nullptr; }
 
+  [[nodiscard]] constexpr const void* address(int index) const {
+    return data + index * byte_stride;
+  }
+
   constexpr Offset operator[](int index) const {
     if (dtype != DType::kInt64) return low_word(index);
-    return *static_cast<const Offset*>(static_cast<const void*>(data + index * byte_stride));
+    return *static_cast<const Offset*>(address(index));
   }
 
   /// The entry's low 32 bits, or `fallback` if there is no vector. Valid entries fit them, and the
@@ -39,7 +43,7 @@ struct IndexView {
   [[nodiscard]] constexpr int low_word(int index, int fallback = 0) const {
     using Word = int __attribute__((may_alias));
     if (data == nullptr) return fallback;
-    return *static_cast<const Word*>(static_cast<const void*>(data + index * byte_stride));
+    return *static_cast<const Word*>(address(index));
   }
 
   /// The entry, forced to lie from 0 to `high`. Values on a GPU cannot be validated.

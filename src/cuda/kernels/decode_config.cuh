@@ -6,7 +6,7 @@
 namespace onepass::cuda {
 
 /// A cache's values in each 16 bits.
-constexpr int values_per_unit(DType dtype) { return 2 * values_in(dtype) / bytes_of(dtype); }
+constexpr int values_per_unit(DType dtype) { return is_narrow(dtype) ? 2 * values_in(dtype) : 1; }
 
 struct DecodeConfig {
   DType dtype = DType::kBFloat16;

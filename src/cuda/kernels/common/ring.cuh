@@ -130,6 +130,7 @@ class RingCursor {
 
   // A reader's side.
 
+  // NOLINTNEXTLINE(modernize-use-nodiscard): some callers only wait.
   const Slot& acquire() const {
     barriers_.filled[index_].wait(parity_);
     return slot();

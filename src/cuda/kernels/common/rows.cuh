@@ -19,9 +19,8 @@ struct Slab {
 /// grid if its bits must not depend on it.
 template <ForwardConfig kConfig>
 int first_key_of(const WorkItem& item, int block) {
-  constexpr unsigned kGrid = kConfig.invariant ? kConfig.key_rows
-                             : kConfig.gather  ? kPageGroupRows
-                                               : 1;
+  constexpr unsigned kPageGrid = kConfig.gather ? kPageGroupRows : 1;
+  constexpr unsigned kGrid = kConfig.invariant ? kConfig.key_rows : kPageGrid;
   return static_cast<int>(item.keys.begin / kGrid * kGrid) + block * kConfig.key_rows;
 }
 

@@ -45,7 +45,7 @@ void add_alibi(Accumulator<kKeys>& scores, int half, const ScoreParams& options,
                const Visibility& visibility, AlibiRow row, int first_key) {
   using Scores = Accumulator<kKeys>;
   const auto spacing = static_cast<float>(visibility.world_size);
-  const float first_distance =
+  const auto first_distance =
       static_cast<float>(row.position - visibility.rank -
                          Offset{first_key + Scores::first_column()} * visibility.world_size);
   unrolled<Scores::kSlots>([&](int slot) {

@@ -103,7 +103,7 @@ class Share {
       const auto queries = static_cast<float>(whole.sequence.queries.length);
       const float keys = maximum(static_cast<float>(whole.keys.size()) - queries / 2, 0);
       const float seen = lesser(keys, static_cast<float>(planner_.visibility.left));
-      const float cost = lesser<float>(prefill_cost_ * queries * seen, kMaxPrefill);
+      const auto cost = lesser<float>(prefill_cost_ * queries * seen, kMaxPrefill);
       own.prefill = lesser(own.prefill + static_cast<int>(cost), kMaxPrefill);
     }
   }

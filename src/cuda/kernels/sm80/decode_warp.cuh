@@ -141,7 +141,7 @@ class DecodeWarp {
     struct Element {
       char bytes[kConfig.float8_queries ? 1 : 2];
     };
-    const Element* row = rows_[8 * half].template row_in<Element>(params_.q);
+    const auto* row = rows_[8 * half].template row_in<Element>(params_.q);
     unrolled<2 * kKeySteps>([&](int chunk) {
       // The lane's two units of this chunk of K meet these values.
       const int column = (4 * chunk + lane_in_quad()) * 2 * kPer;
@@ -177,7 +177,7 @@ class DecodeWarp {
     });
   }
 
-  Scores multiply_keys(const KeyBlock<kConfig>& block, int row) const {
+  [[nodiscard]] Scores multiply_keys(const KeyBlock<kConfig>& block, int row) const {
     Scores scores{};
     const auto keys = block.keys.right_step_address(row, 0);
     unrolled<kKeySteps>([&](int step) {

@@ -16,7 +16,7 @@ class Turns {
   }
 
   /// All warpgroups must take the same number of turns while they are enabled.
-  void enable(bool enabled) { enabled_ = enabled; }
+  void enable(bool enabled) { enabled_ = enabled ? 1 : 0; }
 
   /// Runs `start_products` in this warpgroup's turn.
   template <typename Body>
