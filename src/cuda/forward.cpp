@@ -199,7 +199,8 @@ std::vector<KernelSource> forward_kernels(const LayerKind& layer) {
     kernels.push_back(source_of(decode_config(layer, /*aligned=*/true)));
   }
   const int chunk = 8 * values_per_unit(layer.cache_dtype.value_or(layer.dtype));
-  if (layer.head_dim % chunk != 0 || layer.value_dim % chunk != 0) {
+  const bool is_odd = layer.head_dim % chunk != 0 || layer.value_dim % chunk != 0;
+  if (is_odd && (layer.paged || layer.cache_dtype)) {
     kernels.push_back(source_of(decode_config(layer, /*aligned=*/false)));
   }
   if (only_decodes) return kernels;

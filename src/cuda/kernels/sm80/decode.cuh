@@ -120,10 +120,10 @@ extern "C" __global__ __launch_bounds__(kDecode.threads(), 1) void onepass_decod
   let_next_kernel_start();
 
   if (uniform(thread_index() / kWarpgroupThreads) == 0) {
-    shrink_registers<72>();
+    shrink_registers<88>();
     shared.stream.produce(params, shared.stages);
   } else {
-    grow_registers<216>();
+    grow_registers<208>();
     auto blocks = shared.stream.blocks(shared.stages);
     shared.stream.for_each_piece(
         [&](const Piece& piece) { decode_piece(shared, blocks, params, piece); });

@@ -193,10 +193,10 @@ extern "C" __global__ __launch_bounds__(kDecode.threads(), 1) void onepass_laten
     shrink_registers<80>();
     shared.stream.produce(params, shared.stages);
   } else if (warpgroup == 1) {
-    shrink_registers<80>();
+    shrink_registers<64>();
     score_pieces(shared, params);
   } else {
-    grow_registers<176>();
+    grow_registers<184>();
     accumulate_pieces(shared, params, warpgroup - 2);
   }
 }
