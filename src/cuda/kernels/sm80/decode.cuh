@@ -31,7 +31,6 @@ struct DecodeShared {
 template <DecodeConfig kConfig>
 struct WarpGrid {
   static constexpr int kPlaces = kDecodeWarps / kConfig.value_parts();
-
   static constexpr bool kHasWarpgroups = kIsHopper && kConfig.warpgroup_keys() > 0;
 
   bool together;  ///< Each warpgroup takes its steps as one.
@@ -99,8 +98,9 @@ void decode_piece(DecodeShared<kConfig>& shared, Blocks& blocks, const DecodePar
     if (!stores && has_rows) warp.hand_over(handovers[-grid.width]);
     Consumers::sync();
   }
-  if (stores && has_rows)
+  if (stores && has_rows) {
     warp.store(results, grid.first_row, handovers, grid.depth - 1, grid.width);
+  }
   publish_to_async_units();
   sync_warp();
   blocks.release();
