@@ -14,27 +14,47 @@ unsigned long long __cvta_generic_to_shared(const void* pointer);
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 
 #include "cuda/kernels/backward_config.cuh"
-#include "cuda/kernels/forward_config.cuh"
+#include "cuda/kernels/decode_config.cuh"
 
 namespace onepass::cuda {
 
-constexpr ForwardConfig kForward{.head_dim = 128, .value_dim = 128, .softcap = true, .alibi = true};
+inline constexpr ForwardConfig kForward{
+    .head_dim = 128, .value_dim = 128, .softcap = true, .alibi = true};
+
+#if ONEPASS_LINTED == 1
+constexpr DecodeConfig kDecode{.head_dim = 128, .value_dim = 128, .alibi = true, .stages = 2};
+#elif ONEPASS_LINTED == 2
+constexpr DecodeConfig kDecode{
+    .head_dim = 64, .value_dim = 512, .latent = true, .wide = true, .key_rows = 64, .stages = 2};
+#elif ONEPASS_LINTED == 4
 constexpr BackwardConfig kBackward{
     .head_dim = 80, .value_dim = 80, .softcap = true, .alibi = true, .query_stages = 2};
 constexpr DeltaConfig kDelta;
+#endif
 
-constexpr bool kRowsAreAligned = true;
+inline constexpr bool kRowsAreAligned = true;
 
 template <bool kAdd, int kRowsAreDepth, int kLeftRowsAreDepth = 0, int kResults, typename Left>
 void wgmma(float (&results)[kResults], const Left& left, unsigned long long right);
 
 }  // namespace onepass::cuda
 
+// Kernels that declare the same shared memory are read one at a time.
+#if ONEPASS_LINTED == 1
+#include "cuda/kernels/sm80/decode.cuh"
+#elif ONEPASS_LINTED == 2
+#include "cuda/kernels/sm90/latent.cuh"
+#elif ONEPASS_LINTED == 3
+#include "cuda/kernels/plan.cuh"
+#elif ONEPASS_LINTED == 4
 #include "cuda/kernels/sm90/backward/deltas.cuh"
 #include "cuda/kernels/sm90/backward/kernel.cuh"
 #include "cuda/kernels/sm90/backward/sinks.cuh"
+#else
+#include "cuda/kernels/sm90/copy.cuh"
 #include "cuda/kernels/sm90/forward.cuh"
 #include "cuda/kernels/sm90/merge.cuh"
 #include "cuda/kernels/sm90/write_cache.cuh"
+#endif
 
 #pragma clang force_cuda_host_device end

@@ -110,7 +110,6 @@ class RingCursor {
   RingCursor(Slot (&slots)[kSlots], RingBarriers<kSlots>& barriers, int first = 0)
       : slots_(slots), barriers_(barriers), index_(first) {}
 
-  [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] Slot& slot() const { return slots_[index_]; }
   [[nodiscard]] int parity() const { return parity_; }
 
@@ -136,6 +135,7 @@ class RingCursor {
 
   // A reader's side.
 
+  // NOLINTNEXTLINE(modernize-use-nodiscard): some callers only wait.
   const Slot& acquire() const {
     barriers_.filled[index_].wait(parity_);
     return slot();
