@@ -36,7 +36,7 @@ struct WorkspaceSizes {
 
 /// Calls `work(item, scratch)` for every item.
 template <typename Work>
-void share_items(const Planner& planner, int threads, const Work& work) {
+void share_items(const auto& planner, int threads, const Work& work) {
   Scratch* scratch = scratch_for(threads);
   std::atomic<Offset> next_item = 0;
 #pragma omp parallel num_threads(threads) if (count_items(planner) > 1)
@@ -44,50 +44,9 @@ void share_items(const Planner& planner, int threads, const Work& work) {
              [&](const auto& item) { work(item, scratch[omp_get_thread_num()]); });
 }
 
-/// Cuts the rows of `batch.queries` into items of one head each.
-Planner plan_rows(const Batch& batch, int tokens, int threads) {
-  return {.batch = batch, .tile = {.slab_tokens = tokens}, .section_items = 16 * threads};
-}
-
-/// The batch with its keys in the place of its queries, so that a planner cuts those.
-Batch transposed(const Batch& batch) {
-  return {.size = batch.size, .heads = batch.kv_heads(), .queries = batch.keys, .keys = batch.keys};
-}
-
-/// The first query for which `is_past` holds, given that it holds for all later ones.
-template <typename Predicate>
-int first_query(const Sequence& sequence, const Predicate& is_past) {
-  Range candidates{.end = sequence.queries.length};
-  while (!candidates.empty()) {
-    const int middle = candidates.begin + candidates.size() / 2;
-    if (is_past(middle)) {
-      candidates.end = middle;
-    } else {
-      candidates.begin = middle + 1;
-    }
-  }
-  return candidates.begin;
-}
-
-KeyItem key_item(const Call& call, const WorkItem& cut,
-                 const RowTable<std::atomic<int>>& progress) {
-  const Span& span = cut.sequence.queries;
-  // The planner starts with its last tiles. Of keys, the first cost most and are waited for.
-  const int begin = round_up(span.capacity, kItemKeys) - kItemKeys - cut.queries.begin;
-  KeyItem item{.sequence = {.keys = span},
-               .kv_head = cut.first_head,
-               .keys = {.begin = begin, .end = lesser(begin + kItemKeys, span.capacity)},
-               .progress = progress.at(span, begin, cut.first_head)};
-  if (begin >= span.length) return item;
-
-  item.sequence = call.batch[cut.sequence.index];
-  if (begin > 0) item.earlier_progress = item.progress - kItemKeys;
-  const auto keys_of = [&](int query) { return call.visibility.keys_of(item.sequence, query); };
-  const int end = lesser(item.keys.end, span.length);
-  item.queries = {
-      .begin = first_query(item.sequence, [&](int query) { return keys_of(query).end > begin; }),
-      .end = first_query(item.sequence, [&](int query) { return keys_of(query).begin >= end; })};
-  return item;
+KeyTask task_of(const KeyItem& item, const RowTable<std::atomic<int>>& progress) {
+  std::atomic<int>* own = progress.at(item.sequence.keys, item.keys.begin, item.kv_head);
+  return {item, own, item.keys.begin > 0 ? own - kItemKeys : nullptr};
 }
 
 /// A sink is a key without a value, so its score's gradient is -probability * delta.
@@ -129,13 +88,18 @@ void backward(const BackwardKernel& kernel, const BackwardCall& call, const Exec
                           .delta = {delta, batch.heads, batch.queries.tokens}};
   const RowTable<std::atomic<int>> progress{counters, batch.kv_heads(), batch.keys.tokens};
   const int threads = threads_of(execution);
-  const Planner queries = plan_rows(batch, kMaxSlabs * kSlabRows, threads);
-  const Planner keys = plan_rows(transposed(batch), kItemKeys, threads);
+  const int section_items = 16 * threads;
+  const Planner queries{.batch = batch,
+                        .tile = {.slab_tokens = kMaxSlabs * kSlabRows},
+                        .section_items = section_items};
+  // In sections, a head's blocks start from first to last, which is the order of their sums.
+  const KeyPlanner keys(batch, call.forward.visibility, /*tile_queries=*/1, /*parts=*/1,
+                        {.section_items = section_items});
 
   share_items(queries, threads,
               [&](const WorkItem& item, Scratch&) { kernel.prepare_queries(pass, item); });
-  share_items(keys, threads, [&](const WorkItem& cut, Scratch& scratch) {
-    kernel.visit_keys(pass, key_item(call.forward, cut, progress), scratch);
+  share_items(keys, threads, [&](const KeyItem& item, Scratch& scratch) {
+    kernel.visit_keys(pass, task_of(item, progress), scratch);
   });
   share_items(queries, threads,
               [&](const WorkItem& item, Scratch&) { kernel.finish_queries(pass, item); });

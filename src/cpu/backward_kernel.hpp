@@ -5,12 +5,11 @@
 #include <thread>
 
 #include "core/backward_call.hpp"
+#include "core/portable/key_planner.hpp"
 #include "core/portable/planner.hpp"
 #include "cpu/kernel.hpp"
 
 namespace onepass::cpu {
-
-constexpr int kItemKeys = 128;
 
 /// Entries in the workspace for each row of q or k. A head's tokens are adjacent.
 template <typename Entry>
@@ -36,14 +35,13 @@ struct BackwardPass {
 /// The items of a head add to a row of dq in the order of their keys, which is why the number of
 /// threads changes no bit. Each goes from its last query to its first, so an item seldom waits: it
 /// starts on queries that the one before has left behind, or does not have.
-struct KeyItem {
-  Sequence sequence;
-  int kv_head = 0;
-  Range keys;     ///< Those past the sequence's length are padding.
-  Range queries;  ///< Those that see any of the keys.
+struct KeyTask : KeyItem {
   /// How many of the sequence's last queries this item, and the one before it, are done with.
   std::atomic<int>* progress = nullptr;
   const std::atomic<int>* earlier_progress = nullptr;
+
+  /// Those that see any of the keys. Here a tile is one query.
+  [[nodiscard]] Range queries() const { return tiles; }
 
   void wait_for_rows_from(int query) const {
     if (earlier_progress == nullptr) return;
@@ -62,7 +60,7 @@ struct BackwardKernel {
   int lanes;
   /// Fills delta, and clears the sums of dq.
   void (*prepare_queries)(const BackwardPass& pass, const WorkItem& item);
-  void (*visit_keys)(const BackwardPass& pass, const KeyItem& item, Scratch& scratch);
+  void (*visit_keys)(const BackwardPass& pass, const KeyTask& item, Scratch& scratch);
   /// Writes dq, padding included.
   void (*finish_queries)(const BackwardPass& pass, const WorkItem& item);
 };

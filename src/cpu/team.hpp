@@ -18,7 +18,7 @@ inline int threads_of(const Execution& execution) {
   return lesser(execution.threads > 0 ? execution.threads : omp_get_max_threads(), kMaxThreads);
 }
 
-inline Offset count_items(const Planner& planner) {
+inline Offset count_items(const auto& planner) {
   Offset items = 0;
   for (int run = 0; run < planner.runs(); ++run) items += planner.items_in(run);
   return items;
@@ -38,7 +38,7 @@ inline Scratch* scratch_for(int threads) {
 /// One thread's share. Items are numbered on through the runs and start in that order, so one may
 /// wait for an earlier one.
 template <typename Work>
-void take_items(const Planner& planner, std::atomic<Offset>& next_item, const Work& work) {
+void take_items(const auto& planner, std::atomic<Offset>& next_item, const Work& work) {
   Offset item = next_item++;
   Offset run_start = 0;
   for (int run = 0; run < planner.runs(); ++run) {

@@ -44,7 +44,7 @@ class Workspace {
     const Call& call = backward.forward;
     const Batch& batch = call.batch;
     const BackwardConfig config = choose_configs(call).back();
-    const bool sums_queries = batch.keys.tokens > kBlockKeys;
+    const bool sums_queries = batch.keys.tokens > kItemKeys;
     const int summed_kv_heads = parts_of_group(call) > 1 ? batch.kv_heads() : 0;
     const RowNumbers queries = numbers_of(call, batch.queries);
     const RowNumbers keys = numbers_of(call, batch.keys);
@@ -164,7 +164,7 @@ class BackwardPass {
     const int items = planner.most_items();
     if (items == 0) return;
     const BoxShape query_box{.tokens = config.query_rows};
-    const BoxShape key_box{.tokens = kBlockKeys};
+    const BoxShape key_box{.tokens = kItemKeys};
     const BackwardParams params{.q = encode_tensor_map(inputs_.q.aligned, query_box),
                                 .k = encode_tensor_map(inputs_.k.aligned, key_box),
                                 .v = encode_tensor_map(inputs_.v.aligned, key_box),

@@ -53,7 +53,7 @@ std::set<std::string> overloads_for(const BackwardConfig& config) {
 KernelSource source_of(const BackwardConfig& config) {
   return {
       .name = concat("backward ", layer_name(config), ",", config.sums_dq_and_dk ? " dq dk" : "",
-                     config.sums_dv ? " dv" : "", ", tile ", config.query_rows, "x", kBlockKeys),
+                     config.sums_dv ? " dv" : "", ", tile ", config.query_rows, "x", kItemKeys),
       .entry = "onepass_backward",
       .architecture = kHopper,
       .text = kernel_text("Backward", "backward_config.cuh", fields_of(config),

@@ -46,10 +46,10 @@ class TypicalSequence {
                       .queries = {.tokens = mean_length(call.batch.queries)},
                       .keys = {.tokens = mean_length(call.batch.keys)}};
     const auto tiles_of = [&](int key) {
-      return ceil_div(call.visibility.queries_of(batch[0], key).size() + kBlockKeys / 2, kSlabRows);
+      return ceil_div(call.visibility.queries_of(batch[0], key).size() + kItemKeys / 2, kSlabRows);
     };
     all_tiles = ceil_div(batch.queries.tokens, kSlabRows);
-    blocks = ceil_div(batch.keys.tokens, kBlockKeys);
+    blocks = ceil_div(batch.keys.tokens, kItemKeys);
     const int first = tiles_of(0);
     const int middle = tiles_of(batch.keys.tokens / 2);
     mean_tiles = middle;

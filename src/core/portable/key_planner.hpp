@@ -8,7 +8,7 @@
 
 namespace onepass {
 
-constexpr int kBlockKeys = 128;
+constexpr int kItemKeys = 128;
 
 /// A block of keys of one KV head, and the queries that it must visit.
 struct KeyItem {
@@ -72,14 +72,14 @@ class KeyPlanner {
   [[nodiscard]] constexpr int runs() const { return is_packed() ? batch_.size + 2 : 1; }
 
   [[nodiscard]] constexpr int items_in(int run) const {
-    return ceil_div(rows_of(run).size(), kBlockKeys) * columns();
+    return ceil_div(rows_of(run).size(), kItemKeys) * columns();
   }
 
   /// A bound on the items of all runs that reads no length. It is exact for dense keys.
   [[nodiscard]] constexpr int most_items() const {
     if (!is_packed()) return items_in(0);
     const int tokens = batch_.keys.tokens;
-    return lesser(tokens / kBlockKeys + runs(), tokens) * columns();
+    return lesser(tokens / kItemKeys + runs(), tokens) * columns();
   }
 
   /// Requires `0 <= index < items_in(run)`.
@@ -87,7 +87,7 @@ class KeyPlanner {
     const Range rows = rows_of(run);
     const Cell cell = locate(index, rows);
     const int column = sequence_columns_.remainder(cell.column);
-    const int begin = cell.block * kBlockKeys;
+    const int begin = cell.block * kItemKeys;
 
     KeyItem item;
     if (run < batch_.size) {
@@ -98,7 +98,7 @@ class KeyPlanner {
     item.kv_head = parts_.quotient(column);
     item.part = parts_.remainder(column);
     item.first_head = column * part_heads_;
-    item.keys = {.begin = begin, .end = lesser(begin + kBlockKeys, item.sequence.keys.capacity)};
+    item.keys = {.begin = begin, .end = lesser(begin + kItemKeys, item.sequence.keys.capacity)};
     item.tiles = tiles_seeing(item.sequence, item.keys).any;
     item.is_rising = cell.is_rising;
     return item;
@@ -142,9 +142,9 @@ class KeyPlanner {
   [[nodiscard]] constexpr TermPlace place_in_queries(const KeyItem& item,
                                                      const KeyStep& step) const {
     const Range seen = visibility_.reach(item.sequence, step.queries).any;
-    const int block = item.keys.begin / kBlockKeys;
-    const int blocks_before = block - seen.begin / kBlockKeys;
-    const int blocks_after = (seen.end - 1) / kBlockKeys - block;
+    const int block = item.keys.begin / kItemKeys;
+    const int blocks_before = block - seen.begin / kItemKeys;
+    const int blocks_after = (seen.end - 1) / kItemKeys - block;
     return {.earlier_terms = item.is_rising ? blocks_after : blocks_before,
             .is_last = (item.is_rising ? blocks_before : blocks_after) == 0};
   }
@@ -177,10 +177,10 @@ class KeyPlanner {
   }
 
   [[nodiscard]] constexpr Cell locate(unsigned index, Range rows) const {
-    const unsigned blocks = ceil_div(rows.size(), kBlockKeys);
+    const unsigned blocks = ceil_div(rows.size(), kItemKeys);
     const unsigned all = columns();
     // The runs that follow balance the tail too, if only with items as short as the shortest here.
-    const unsigned later_items = (batch_.keys.tokens - rows.end) / kBlockKeys * all;
+    const unsigned later_items = (batch_.keys.tokens - rows.end) / kItemKeys * all;
     const int final_items = order_.final_items - static_cast<int>(2 * later_items / blocks);
     const unsigned final_begin =
         all - lesser(ceil_div<unsigned>(greater(final_items, 0), blocks), all);

@@ -46,9 +46,9 @@ inline void prepare_queries(const BackwardPass& pass, const WorkItem& item) {
   }
 }
 
-inline void visit_keys(const BackwardPass& pass, const KeyItem& item, Scratch& scratch) {
+inline void visit_keys(const BackwardPass& pass, const KeyTask& item, Scratch& scratch) {
   constexpr int kKeys = KeyGradients::kKeys;
-  item.release_rows_from(item.queries.end);
+  item.release_rows_from(item.queries().end);
   BackwardTile& tile = *new (scratch.bytes) BackwardTile;
   const std::span blocks(tile.blocks, ceil_div(item.keys.size(), kKeys));
   for (int key = item.keys.begin; KeyGradients& block : blocks) {
@@ -57,8 +57,8 @@ inline void visit_keys(const BackwardPass& pass, const KeyItem& item, Scratch& s
   }
 
   const int group = pass.call.forward.batch.group;
-  for (int end = item.queries.end; end > item.queries.begin;) {
-    const int begin = greater(round_up(end, kSlabRows) - kSlabRows, item.queries.begin);
+  for (int end = item.queries().end; end > item.queries().begin;) {
+    const int begin = greater(round_up(end, kSlabRows) - kSlabRows, item.queries().begin);
     item.wait_for_rows_from(begin);
     for (int head = item.kv_head * group; head < (item.kv_head + 1) * group; ++head) {
       tile.queries.load(pass, item.sequence, {.begin = begin, .end = end}, head);

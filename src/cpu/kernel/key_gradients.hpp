@@ -79,7 +79,7 @@ class KeyGradients {
  public:
   static constexpr int kKeys = kSlabRows;
 
-  void start(const BackwardCall& call, const KeyItem& item, Range keys) {
+  void start(const BackwardCall& call, const KeyTask& item, Range keys) {
     const Call& forward = call.forward;
     const Span& span = item.sequence.keys;
     call_ = &call;
@@ -89,7 +89,7 @@ class KeyGradients {
     width_ = round_up(used_.size(), kLanes);
     dk_.start(used_.size(), round_up(forward.head_dim, kLanes));
     dv_.start(used_.size(), round_up(forward.value_dim, kLanes));
-    if (item.queries.empty()) return;
+    if (item.queries().empty()) return;
     // `k_` holds V's rows on their way.
     read_transposed({forward.v, forward.dtype, forward.value_dim, span}, k_, v_transposed_);
     read_transposed({forward.k, forward.dtype, forward.head_dim, span}, k_, k_transposed_);
@@ -254,7 +254,7 @@ class KeyGradients {
   Sum dv_;
 
   const BackwardCall* call_;
-  const KeyItem* item_;
+  const KeyTask* item_;
   Range keys_;
   Range used_;
   Offset width_;  ///< The used keys, in whole vectors.

@@ -7,7 +7,7 @@
 
 namespace onepass::cuda {
 
-constexpr int kKeySlabs = kBlockKeys / kSlabRows;
+constexpr int kKeySlabs = kItemKeys / kSlabRows;
 /// One warpgroup produces, one sums dQ, and one for each slab of keys sums dK and dV.
 constexpr int kBackwardThreads = (2 + kKeySlabs) * kWarpgroupThreads;
 constexpr int kProducerRegisters = 32;
@@ -60,10 +60,10 @@ struct BackwardConfig {
   [[nodiscard]] constexpr int shared_bytes() const {
     constexpr int kStatistics = 1024;
     constexpr int kBookkeeping = 8 * 1024;  // Exchanges, barriers and jobs.
-    const int for_scores = key_stages * tile_bytes(kBlockKeys, head_dim) +
+    const int for_scores = key_stages * tile_bytes(kItemKeys, head_dim) +
                            query_stages * (tile_bytes(query_rows, head_dim) + kStatistics);
-    const int for_dscores = value_stages * tile_bytes(kBlockKeys, value_dim) +
-                            dscore_stages * tile_bytes(kBlockKeys, query_rows);
+    const int for_dscores = value_stages * tile_bytes(kItemKeys, value_dim) +
+                            dscore_stages * tile_bytes(kItemKeys, query_rows);
     return for_scores + dout_stages * tile_bytes(query_rows, value_dim) +
            (sums_dq_and_dk ? for_dscores : 0) + kBookkeeping;
   }

@@ -15,7 +15,7 @@ template <typename Cursor>
 void load_block(Cursor& tiles, const TensorMap& map, const KeyItem& item) {
   const Range tokens{.begin = item.keys.begin, .end = item.sequence.keys.length};
   load_async(tiles.slot(), tiles.reserve(), map,
-             {item.sequence.keys, item.kv_head, tokens, kBlockKeys}, kBlockKeys);
+             {item.sequence.keys, item.kv_head, tokens, kItemKeys}, kItemKeys);
   tiles.advance();
 }
 

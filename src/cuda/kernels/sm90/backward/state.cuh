@@ -92,7 +92,7 @@ struct BackwardState {
   static constexpr int kKeyWarps = kKeySlabs * kWarpgroupWarps;
   static constexpr int kQueryWarps = kConfig.sums_dq_and_dk ? kWarpgroupWarps : 0;
   /// A kernel that sums only dV leaves the rings of V and dS idle.
-  static constexpr int kValueRows = kConfig.sums_dq_and_dk ? kBlockKeys : 1;
+  static constexpr int kValueRows = kConfig.sums_dq_and_dk ? kItemKeys : 1;
 
   using QueryTile = SharedTile<kQueries, kConfig.head_dim>;
   using DoutTile = SharedTile<kQueries, kConfig.value_dim>;
@@ -103,7 +103,7 @@ struct BackwardState {
     PerQuery<kQueries> deltas;
   };
 
-  using Keys = Ring<SharedTile<kBlockKeys, kConfig.head_dim>, kConfig.key_stages>;
+  using Keys = Ring<SharedTile<kItemKeys, kConfig.head_dim>, kConfig.key_stages>;
   using Values = Ring<SharedTile<kValueRows, kConfig.value_dim>, kConfig.value_stages>;
   using Queries = Ring<QueryStep, kConfig.query_stages>;
   using Douts = Ring<DoutTile, kConfig.dout_stages>;
