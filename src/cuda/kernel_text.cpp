@@ -30,7 +30,8 @@ std::string wgmma_overload(DType dtype, int columns, bool a_in_registers) {
   };
   const char* type = dtype == DType::kBFloat16 ? ".bf16" : ".f16";
   const int b = results + (a_in_registers ? 4 : 1);
-  const std::string a = a_in_registers ? "{" + operands(results, 4) + "}" : operands(results, 1);
+  const std::string a =
+      a_in_registers ? concat("{", operands(results, 4), "}") : operands(results, 1);
   const auto statement = [&](bool add) {
     return concat("asm volatile(\"wgmma.mma_async.sync.aligned.m64n", columns, "k16.f32", type,
                   type, " {", operands(0, results), "}, ", a, ", %", b, ", ", add, ", 1, 1, ",
