@@ -195,6 +195,7 @@ class KeyPlanner {
     }
     const unsigned place = index - begin * blocks;
     const bool is_rising = !is_final && order_.section_items == 0;
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): the section holds the item, so has a width.
     return {.column = static_cast<int>(begin + place % width),
             .block = static_cast<int>(is_rising ? blocks - 1 - place : place / width),
             .is_rising = is_rising};
