@@ -1,0 +1,120 @@
+"""FlashAttention-3's `flash_attn_interface` module.
+
+`num_splits`, `pack_gqa`, `sm_margin`, `scheduler_metadata`, `max_seqlen_k` and `deterministic` have
+nothing to do here: onepass plans its own work, and is always deterministic.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import onepass
+from onepass.compat._mapping import WindowSize, attend_to_cache, descales, scoring
+
+_MOST_PARTS = 32  # Of one `onepass.merge`.
+
+
+def flash_attn_func(
+    q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None = None, causal: bool = False,
+    qv: Tensor | None = None, q_descale: Tensor | None = None, k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None, window_size: WindowSize = (-1, -1), attention_chunk: int = 0,
+    softcap: float = 0.0, num_splits: int = 1, pack_gqa: bool | None = None,
+    deterministic: bool = False, sm_margin: int = 0, return_attn_probs: bool = False,
+) -> Any:  # fmt: skip
+    return onepass.attention(
+        q, k, v, qv=qv, return_lse=return_attn_probs,
+        **scoring(softmax_scale, causal, window_size, softcap, attention_chunk),
+        **descales(q, k, q_descale, k_descale, v_descale),
+    )  # fmt: skip
+
+
+def flash_attn_varlen_func(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int,
+    max_seqlen_k: int, seqused_q: Tensor | None = None, seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None, causal: bool = False, qv: Tensor | None = None,
+    q_descale: Tensor | None = None, k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None, window_size: WindowSize = (-1, -1), attention_chunk: int = 0,
+    softcap: float = 0.0, num_splits: int = 1, pack_gqa: bool | None = None,
+    deterministic: bool = False, sm_margin: int = 0, return_attn_probs: bool = False,
+) -> Any:  # fmt: skip
+    return onepass.attention(
+        q, k, v, qv=qv, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q,
+        seqused_k=seqused_k, max_seqlen_q=max_seqlen_q, return_lse=return_attn_probs,
+        **scoring(softmax_scale, causal, window_size, softcap, attention_chunk),
+        **descales(q, k, q_descale, k_descale, v_descale),
+    )  # fmt: skip
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor, softmax_scale: float | None = None, causal: bool = False,
+    q_descale: Tensor | None = None, k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None, window_size: WindowSize = (-1, -1), attention_chunk: int = 0,
+    softcap: float = 0.0, deterministic: bool = False, num_heads_q: int | None = None,
+    sm_margin: int = 0, return_attn_probs: bool = False,
+) -> Any:  # fmt: skip
+    if qkv.ndim == 5:
+        q, k, v = qkv.unbind(2)
+    elif num_heads_q is None:
+        raise ValueError("num_heads_q is needed unless qkv is (batch, tokens, 3, heads, dim)")
+    else:
+        q, (k, v) = qkv[:, :, :num_heads_q], qkv[:, :, num_heads_q:].chunk(2, dim=2)
+    return flash_attn_func(
+        q, k, v, softmax_scale, causal, None, q_descale, k_descale, v_descale, window_size,
+        attention_chunk, softcap, return_attn_probs=return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_with_kvcache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None = None, v: Tensor | None = None,
+    qv: Tensor | None = None, rotary_cos: Tensor | None = None, rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None, cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None, page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None, cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None, rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None, k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None, softmax_scale: float | None = None, causal: bool = False,
+    window_size: WindowSize = (-1, -1), attention_chunk: int = 0, softcap: float = 0.0,
+    rotary_interleaved: bool = True, scheduler_metadata: Tensor | None = None, num_splits: int = 0,
+    pack_gqa: bool | None = None, sm_margin: int = 0, return_softmax_lse: bool = False,
+) -> Any:  # fmt: skip
+    result = attend_to_cache(
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx,
+        page_table, rotary_interleaved=rotary_interleaved, rotary_seqlens=rotary_seqlens,
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new, qv=qv,
+        left_padding=cache_leftpad, max_seqlen_q=max_seqlen_q, return_lse=return_softmax_lse,
+        **scoring(softmax_scale, causal, window_size, softcap, attention_chunk),
+        **descales(q, k_cache, q_descale, k_descale, v_descale),
+    )  # fmt: skip
+    if not return_softmax_lse:
+        return result
+    out, lse = result
+    return out, lse, lse.new_empty(0), lse.new_empty(0)  # The buffers of a call with no splits.
+
+
+def flash_attn_combine(
+    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Merges along the first axis. Here alone, an LSE is (batch, tokens, heads)."""
+    outs, lses = list(out_partial), list(lse_partial.transpose(-1, -2))
+    while len(outs) > _MOST_PARTS:
+        merged, lse = onepass.merge(outs[:_MOST_PARTS], lses[:_MOST_PARTS])
+        outs, lses = [*outs[_MOST_PARTS:], merged], [*lses[_MOST_PARTS:], lse]
+    if out is None:
+        out = out_partial.new_empty(out_partial.shape[1:], dtype=out_dtype)
+    out, lse = onepass.merge(outs, lses, out=out)
+    return out, lse.transpose(-1, -2)
+
+
+def get_scheduler_metadata(
+    batch_size: int, max_seqlen_q: int, max_seqlen_k: int, num_heads_q: int, num_heads_kv: int,
+    headdim: int, cache_seqlens: Tensor, qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None, cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None, cache_leftpad: Tensor | None = None,
+    page_size: int | None = None, max_seqlen_k_new: int = 0, causal: bool = False,
+    window_size: WindowSize = (-1, -1), attention_chunk: int = 0, has_softcap: bool = False,
+    num_splits: int = 0, pack_gqa: bool | None = None, sm_margin: int = 0,
+) -> Tensor:  # fmt: skip
+    """An empty schedule, since each call makes its own."""
+    return cache_seqlens.new_empty(0, dtype=torch.int32)

@@ -1,0 +1,86 @@
+"""The interface of vLLM's fork of FlashAttention.
+
+`scheduler_metadata`, `max_seqlen_k` and `deterministic` have nothing to do here: onepass plans its
+own work, and is always deterministic.
+"""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+import onepass
+from onepass.compat._mapping import (
+    WindowSize,
+    descales,
+    key_layout,
+    refuse_dropout,
+    scoring,
+    version_2_lse,
+)
+
+
+def fa_version_unsupported_reason(fa_version: int, device: object = None) -> str | None:
+    """Speaks of the interface alone. A device that onepass cannot serve is refused by the call."""
+    return None if fa_version in (2, 3) else f"fa_version must be 2 or 3, not {fa_version}"
+
+
+def is_fa_version_supported(fa_version: int, device: object = None) -> bool:
+    return fa_version_unsupported_reason(fa_version, device) is None
+
+
+@torch.no_grad()
+def flash_attn_varlen_func(
+    q: Tensor, k: Tensor, v: Tensor, max_seqlen_q: int, cu_seqlens_q: Tensor, max_seqlen_k: int,
+    cu_seqlens_k: Tensor | None = None, seqused_k: Tensor | None = None, q_v: Tensor | None = None,
+    dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
+    window_size: WindowSize | None = None, softcap: float = 0.0, alibi_slopes: Tensor | None = None,
+    deterministic: bool = False, return_attn_probs: bool = False, block_table: Tensor | None = None,
+    return_softmax_lse: bool = False, out: Tensor | None = None,
+    scheduler_metadata: Tensor | None = None, q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None, v_descale: Tensor | None = None, num_splits: int = 0,
+    fa_version: int = 2, s_aux: Tensor | None = None, cp_world_size: int = 1, cp_rank: int = 0,
+    cp_tot_seqused_k: Tensor | None = None,
+) -> Any:  # fmt: skip
+    refuse_dropout(dropout_p)
+    if reason := fa_version_unsupported_reason(fa_version):
+        raise NotImplementedError(reason)
+    if return_attn_probs:
+        raise NotImplementedError("return_attn_probs needs dropout: use return_softmax_lse")
+    if (cu_seqlens_k is None) == (seqused_k is None):
+        raise ValueError("exactly one of cu_seqlens_k and seqused_k must be given")
+    if softmax_scale is None:
+        softmax_scale = q.shape[-1] ** -0.5  # Unlike onepass's default, it leaves out q_v.
+    result = onepass.attention(
+        q, k, v, qv=q_v, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q,
+        alibi_slopes=alibi_slopes, sinks=s_aux, cp_world_size=cp_world_size, cp_rank=cp_rank,
+        total_seqused_k=cp_tot_seqused_k, out=out, return_lse=return_softmax_lse,
+        batch_invariant=num_splits == 1,  # This is how vLLM asks for it.
+        **key_layout(cu_seqlens_k, seqused_k, block_table),
+        **scoring(softmax_scale, causal, window_size, softcap),
+        **descales(q, k, q_descale, k_descale, v_descale),
+    )  # fmt: skip
+    if return_softmax_lse and fa_version == 2:
+        return result[0], version_2_lse(result[1])
+    return result
+
+
+def get_scheduler_metadata(
+    batch_size: int, max_seqlen_q: int, max_seqlen_k: int, num_heads_q: int, num_heads_kv: int,
+    headdim: int, cache_seqlens: Tensor, qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None, cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None, cache_leftpad: Tensor | None = None,
+    page_size: int | None = None, max_seqlen_k_new: int = 0, causal: bool = False,
+    window_size: WindowSize = (-1, -1), has_softcap: bool = False, num_splits: int = 0,
+    pack_gqa: bool | None = None, sm_margin: int = 0,
+) -> Tensor:  # fmt: skip
+    """An empty schedule, since each call makes its own."""
+    return cache_seqlens.new_empty(0, dtype=torch.int32)
+
+
+def sparse_attn_func(*arguments: Any, **options: Any) -> NoReturn:
+    raise NotImplementedError("sparse_attn_func: onepass has no sparse attention")
+
+
+def sparse_attn_varlen_func(*arguments: Any, **options: Any) -> NoReturn:
+    raise NotImplementedError("sparse_attn_varlen_func: onepass has no sparse attention")
