@@ -1,0 +1,140 @@
+"""Models give with attn_implementation="onepass" what they give with eager attention."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from transformers import masking_utils
+
+import onepass.transformers
+from bench.capture import MODEL
+
+onepass.transformers.register()
+
+SMALL = {
+    "vocab_size": 100, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.2,
+    "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None,
+}  # fmt: skip
+FAMILIES = {
+    "llama": {},
+    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 0.5},
+    "gpt_oss": {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+TOKENS = torch.arange(1, 25).view(2, 12) * 37 % 99 + 1
+LEFT = (torch.arange(12) >= torch.tensor([[0], [9]])).long()
+
+
+def small_model(family, **changes):
+    config = transformers.AutoConfig.for_model(family, **SMALL | FAMILIES[family] | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="onepass")
+    return model.eval()
+
+
+def as_eager(model):
+    eager = copy.deepcopy(model)
+    eager.set_attn_implementation("eager")
+    assert model.config._attn_implementation == "onepass" != eager.config._attn_implementation
+    return eager
+
+
+@pytest.fixture(params=FAMILIES)
+def models(request):
+    model = small_model(request.param)
+    return model, as_eager(model)
+
+
+def assert_close(ours, expected):
+    torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-3)
+
+
+def generated_logits(model, tokens, mask, **options):
+    return model.generate(
+        tokens, attention_mask=mask, max_new_tokens=4, do_sample=False, output_logits=True,
+        return_dict_in_generate=True, **options,
+    ).logits  # fmt: skip
+
+
+@pytest.mark.parametrize("mask", [None, LEFT, LEFT.flip(1)], ids=["full", "left", "right"])
+def test_logits_and_gradients(models, mask):
+    results = []
+    for model in models:
+        logits = model(TOKENS, attention_mask=mask).logits[... if mask is None else mask.bool()]
+        results.append(
+            (logits, torch.autograd.grad(logits.logsumexp(-1).sum(), model.parameters()))
+        )
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("mask", [torch.ones_like(LEFT), LEFT], ids=["full", "left"])
+@pytest.mark.parametrize("length", [3, 10], ids=["within the window", "beyond it"])
+def test_generate(models, cache, mask, length):
+    prompt = TOKENS[:, 10 - length : 10], mask[:, 10 - length : 10]
+    assert_close(*(generated_logits(x, *prompt, cache_implementation=cache) for x in models))
+
+
+def test_packing(models):
+    ours, eager = models
+    lengths = [8, 4, 3, 9]
+    pieces = TOKENS.view(1, -1).split(lengths, 1)
+    expected = torch.cat([eager(piece).logits for piece in pieces], 1)
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    assert_close(ours(TOKENS, position_ids=positions.view(2, 12)).logits, expected.view(2, 12, -1))
+    bounds = torch.tensor([0, 8, 12, 15, 24])
+    # Rotary embedding is relative, so the positions need not start again.
+    packed = ours(TOKENS.view(1, -1), cu_seq_lens_q=bounds, cu_seq_lens_k=bounds)
+    assert_close(packed.logits, expected)
+
+
+def test_an_encoder_with_padding():
+    config = transformers.BertConfig(**SMALL)
+    model = transformers.AutoModel.from_config(config, attn_implementation="onepass").eval()
+    assert_close(*(x(TOKENS, LEFT.flip(1)).last_hidden_state for x in (model, as_eager(model))))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_bfloat16_is_as_accurate_as_eager(device, family):
+    model = small_model(family).to(device, torch.bfloat16)
+    exact, plain, ours = (
+        x(TOKENS.to(device), LEFT.to(device)).logits.cpu()[LEFT.bool()]
+        for x in (as_eager(model).float(), as_eager(model), model)
+    )
+    assert (ours - exact).norm() <= 2 * (plain - exact).norm()
+
+
+def test_refusals():
+    model = small_model("gemma2", attention_dropout=0.1)
+    with pytest.raises(NotImplementedError, match="4-D attention_mask"):
+        model(TOKENS, attention_mask=torch.zeros(2, 1, 12, 12))
+    with pytest.raises(NotImplementedError, match="gaps"):
+        model(TOKENS, attention_mask=LEFT | LEFT.flip(1))
+    with pytest.raises(NotImplementedError, match="position_bias"):
+        model(TOKENS, position_bias=torch.zeros(1))
+    arguments = (model.config, torch.zeros(2, 12, 64), None, None)
+    with pytest.raises(NotImplementedError, match="or_mask_function"):
+        masking_utils.create_causal_mask(*arguments, or_mask_function=lambda b, h, q, k: k < 2)
+    with pytest.raises(NotImplementedError, match="block_sequence_ids"):
+        masking_utils.create_causal_mask(*arguments, block_sequence_ids=LEFT - 1)
+    model.config.attention_chunk_size = 4
+    with pytest.raises(NotImplementedError, match="attention_chunk_size"):
+        masking_utils.create_chunked_causal_mask(*arguments)
+    with pytest.raises(NotImplementedError, match="dropout"):
+        model.train()(TOKENS)
+
+
+def test_a_pretrained_model_on_a_left_padded_batch():
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            MODEL, dtype=torch.float32, attn_implementation="onepass"
+        )
+    except OSError as error:
+        pytest.skip(f"{MODEL} cannot be downloaded: {error}")
+    prompts = ["Paris is", "The three longest rivers in the world, in order, are"]
+    batch = tokenizer(prompts, padding=True, return_tensors="pt")
+    ours = generated_logits(model, batch.input_ids, batch.attention_mask)
+    model.set_attn_implementation("eager")
+    assert_close(ours, generated_logits(model, batch.input_ids, batch.attention_mask))
