@@ -125,6 +125,15 @@ def test_cache_entries_and_left_padding(device, module):
         module.flash_attn_with_kvcache(q, k, v, k[:2, :1], v[:2, :1])
 
 
+def test_appending_float8(device):
+    q, k, v = (x.to(torch.float8_e4m3fn) for x in qkv(device, (2, 3)))
+    caches = [torch.zeros(2, 16, 2, 64, device=device).to(k.dtype) for _ in "kv"]
+    twos = dict.fromkeys(["k_descale", "v_descale"], torch.full((2, 2), 2.0, device=device))
+    out = flash_attn_3.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=0, **twos)
+    assert torch.equal(caches[0][:, :3].float(), k.float())
+    assert_accurate(out, q.bfloat16(), 2 * k.bfloat16(), 2 * v.bfloat16())
+
+
 def test_pages(device):
     batch = PagedBatch(device, [1, 7], [40, 23])
     tensors, bounds = (batch.q, batch.k, batch.v), batch.options["cu_seqlens_q"]

@@ -85,9 +85,11 @@ def attend_to_cache(
     if k is not None and v is not None:
         windowed = max(options["window"] or (-1,)) >= 0 or options["chunk"] is not None
         turns = rotary_cos is not None
-        # Keys that come as float8 are already divided by their descale.
-        names = ("k_descale", "v_descale") if k.element_size() > 1 else ()
-        divisors: Options = {name: options.get(name) for name in names}
+        divisors: Options = {name: options.get(name) for name in ("k_descale", "v_descale")}
+        if k.dtype == torch.float8_e4m3fn:  # Already divided. `append` takes only wider types.
+            if turns:
+                raise NotImplementedError("rotary_cos cannot go with float8 k")
+            k, v, divisors = k.bfloat16(), v.bfloat16(), {}
         cache_seqlens, q = onepass.append(
             k, v, k_cache, v_cache, cache_seqlens, q=q, cu_seqlens=cu_seqlens_k_new,
             cu_seqlens_q=cu_seqlens_q if turns else None, rotary_cos=rotary_cos,

@@ -173,6 +173,8 @@ def _flash_attn_varlen_forward(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     window_size = (window_size_left, window_size_right)
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if leftpad_k is not None and block_table is None:
+        raise NotImplementedError("leftpad_k cannot go with packed keys")
     return _forward(
         q, k, v, return_softmax, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q,
         left_padding=leftpad_k, **key_layout(cu_seqlens_k, seqused_k, block_table), **options,
