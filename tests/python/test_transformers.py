@@ -21,6 +21,7 @@ FAMILIES = {
     "llama": {},
     "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 0.5},
     "gpt_oss": {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "phimoe": {"sliding_window": 5, "num_local_experts": 2},  # Its window is in the mask alone.
 }
 TOKENS = torch.arange(1, 25).view(2, 12) * 37 % 99 + 1
 LEFT = (torch.arange(12) >= torch.tensor([[0], [9]])).long()
@@ -81,7 +82,9 @@ def test_packing(models):
     pieces = TOKENS.view(1, -1).split(lengths, 1)
     expected = torch.cat([eager(piece).logits for piece in pieces], 1)
     positions = torch.cat([torch.arange(length) for length in lengths])
-    assert_close(ours(TOKENS, position_ids=positions.view(2, 12)).logits, expected.view(2, 12, -1))
+    for use_cache in (False, True):
+        packed = ours(TOKENS, position_ids=positions.view(2, 12), use_cache=use_cache)
+        assert_close(packed.logits, expected.view(2, 12, -1))
     bounds = torch.tensor([0, 8, 12, 15, 24])
     # Rotary embedding is relative, so the positions need not start again.
     packed = ours(TOKENS.view(1, -1), cu_seq_lens_q=bounds, cu_seq_lens_k=bounds)
@@ -94,7 +97,7 @@ def test_an_encoder_with_padding():
     assert_close(*(x(TOKENS, LEFT.flip(1)).last_hidden_state for x in (model, as_eager(model))))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
 @torch.no_grad()
 def test_bfloat16_is_as_accurate_as_eager(device, family):
     model = small_model(family).to(device, torch.bfloat16)
@@ -109,6 +112,8 @@ def test_refusals():
     model = small_model("gemma2", attention_dropout=0.1)
     with pytest.raises(NotImplementedError, match="4-D attention_mask"):
         model(TOKENS, attention_mask=torch.zeros(2, 1, 12, 12))
+    with pytest.raises(ValueError, match="attention_mask must cover"):
+        model(TOKENS, attention_mask=LEFT[:, 1:])
     with pytest.raises(NotImplementedError, match="gaps"):
         model(TOKENS, attention_mask=LEFT | LEFT.flip(1))
     with pytest.raises(NotImplementedError, match="position_bias"):
@@ -123,6 +128,14 @@ def test_refusals():
         masking_utils.create_chunked_causal_mask(*arguments)
     with pytest.raises(NotImplementedError, match="dropout"):
         model.train()(TOKENS)
+
+
+@pytest.mark.parametrize("family", ["bloom", "mpt"])
+def test_a_model_that_does_its_own_attention_is_refused(family):
+    config = transformers.AutoConfig.for_model(family, **SMALL)
+    model = transformers.AutoModel.from_config(config, attn_implementation="onepass")
+    with pytest.raises((NotImplementedError, AttributeError), match="does not support this model"):
+        model(TOKENS)
 
 
 def test_a_pretrained_model_on_a_left_padded_batch():
