@@ -1,0 +1,119 @@
+"""PyTorch's `scaled_dot_product_attention`, served by onepass."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import CausalBias, CausalVariant
+
+import onepass
+from onepass._attention import Alignment
+from onepass.compat._mapping import refuse_dropout
+
+__all__ = ["scaled_dot_product_attention", "serving_sdpa"]
+
+
+def scaled_dot_product_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0, is_causal: bool = False, *, scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:  # fmt: skip
+    """As PyTorch's: tensors are (..., heads, tokens, dim), and `is_causal` aligns top left.
+
+    Raises:
+        NotImplementedError: `dropout_p` is not 0, or `attn_mask` is not a `CausalBias`.
+    """
+    refuse_dropout(dropout_p)
+    align = _alignment(attn_mask, is_causal, query, key)
+    (q, k, v), leading = _with_four_axes(query, key, value, enable_gqa)
+
+    # As in PyTorch, a contiguous query gives a contiguous result, of which callers take views.
+    contiguous = query.is_contiguous()
+    in_place = contiguous and _may_take_out(q, k, v)
+    out: Tensor = onepass.attention(
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale=scale, align=align,
+        causal=is_causal or attn_mask is not None,
+        out=q.new_empty(*q.shape[:3], v.shape[3]).transpose(1, 2) if in_place else None,
+    ).transpose(1, 2)  # fmt: skip
+    out = out.contiguous() if contiguous else out
+    return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
+
+
+@contextmanager
+def serving_sdpa() -> Iterator[None]:
+    """Sends all of this process's `scaled_dot_product_attention` calls to onepass.
+
+    It takes the operator's place in the dispatcher. So it comes before PyTorch's choice among its
+    own kernels, and also catches callers that imported the function earlier or call it from C++.
+    """
+    # torch.compile's disk cache does not know who serves an operator.
+    tag = f"{torch.compiler.config.cache_key_tag} onepass"
+    with (
+        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+        torch.library._scoped_library("aten", "IMPL") as library,
+    ):
+        # Inference mode skips the autograd keys.
+        for key in ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA"):
+            library.impl("scaled_dot_product_attention", scaled_dot_product_attention, key)
+        # Tracers remember that those keys had no kernel.
+        torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear()
+        yield
+
+
+def _alignment(attn_mask: Tensor | None, is_causal: bool, query: Tensor, key: Tensor) -> Alignment:
+    if attn_mask is None:
+        return "top_left"
+    if not isinstance(attn_mask, CausalBias):
+        raise NotImplementedError(
+            "attn_mask must be None, causal_upper_left or causal_lower_right: onepass takes no "
+            "arbitrary mask. onepass.attention has windows, and lengths for padded batches"
+        )
+    if is_causal:
+        raise ValueError("attn_mask and is_causal cannot be given together")
+    sizes, tokens = (attn_mask.seq_len_q, attn_mask.seq_len_kv), (query.shape[-2], key.shape[-2])
+    if sizes != tokens:
+        raise ValueError(f"attn_mask is for {sizes} tokens, but query and key have {tokens}")
+    return "top_left" if attn_mask.variant == CausalVariant.UPPER_LEFT else "bottom_right"
+
+
+def _with_four_axes(
+    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
+) -> tuple[list[Tensor], tuple[int, ...]]:
+    """The tensors as (batch, heads, tokens, dim), and the result's axes before its tokens."""
+    tensors = [query, key, value]
+    if query.ndim == 4 and key.shape[:-2] == value.shape[:-2]:
+        batch, heads = query.shape[:2]
+        if key.shape[:-3] == (batch,) and (enable_gqa or key.shape[1] == heads):
+            return tensors, (batch, heads)
+
+    for name, tensor in zip(("query", "key", "value"), tensors, strict=True):
+        if tensor.ndim < 2:
+            raise ValueError(f"{name} must have at least 2 axes, not {tensor.ndim}")
+    rank = max(x.ndim for x in tensors)
+    tensors = [x[None] if x.ndim == 2 else x for x in tensors]
+    heads, key_heads, value_heads = (x.shape[-3] for x in tensors)
+    try:
+        batches = torch.broadcast_shapes(*(x.shape[:-3] for x in tensors))
+        if not enable_gqa:
+            (heads,) = torch.broadcast_shapes((heads,), (key_heads,), (value_heads,))
+    except RuntimeError:
+        raise ValueError(
+            "the axes of query, key and value before their tokens must broadcast, and grouped "
+            f"heads need enable_gqa=True: the shapes are {[tuple(x.shape) for x in tensors]}"
+        ) from None
+
+    tensors[0] = tensors[0].expand(*tensors[0].shape[:-3], heads, -1, -1)
+    if key_heads != value_heads:
+        common = math.lcm(key_heads, value_heads)
+        tensors[1:] = (x.repeat_interleave(common // x.shape[-3], -3) for x in tensors[1:])
+    batch = math.prod(batches)
+    flat = [x.expand(*batches, -1, -1, -1).reshape(batch, *x.shape[-3:]) for x in tensors]
+    return flat, (*batches, heads) if rank > 2 else ()
+
+
+def _may_take_out(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """A call with `out` has no gradients, and is not autocast."""
+    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    return not (trains or torch._C._is_any_autocast_enabled())
