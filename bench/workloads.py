@@ -115,7 +115,7 @@ def _lengths(runs: list[list[int]]) -> tuple[int, ...]:
 def load(path: Path = STANDARD_WORKLOADS) -> list[Workload]:
     """Reads one workload a line. `q` and `kv` are runs of [count, length]."""
     workloads = []
-    for number, line in enumerate(path.read_text().splitlines(), start=1):
+    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
         if not line.strip():
             continue
         try:

@@ -164,6 +164,8 @@ def test_warm_adds_the_backward_pass_when_asked(tmp_path):
 def test_warm_refuses(refuses):
     Path("empty.json").write_text("{}")
     Path("broken.json").write_text("{")
+    Path("quoted.json").write_text('{"hidden_size": "4096", "num_attention_heads": 32}')
+    refuses("warm --config quoted.json", "hidden_size must be a whole number")
     refuses("warm --config empty.json", "neither head_dim")
     refuses("warm --config broken.json", "broken.json is not JSON")
     refuses("warm --config absent.json", "absent.json")
