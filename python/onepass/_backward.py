@@ -2,6 +2,8 @@
 
 from onepass._attention import Alignment, Array, Window, adapter_of
 
+MAX_HEAD_SIZE = 256  # Of a call that has gradients.
+
 
 def attention_backward(
     dout: Array,

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from onepass._backward import MAX_HEAD_SIZE
+
 LENGTHS = 4  # The metadata starts with the lengths, which are all that the backward pass takes.
 _SERVING_METADATA = (
     "page_table", "batch_indices", "left_padding", "q_descale", "k_descale", "v_descale",
     "k_scale", "v_scale", "total_seqused_k", "plan",
 )  # fmt: skip
 _CP_WORLD_SIZE = 6  # Its place in the settings.
-_MAX_HEAD_SIZE = 256
 _DIFFERENTIABLE = ("q", "k", "v", "sinks")
 
 
@@ -53,8 +54,8 @@ def needs_gradients(
                 f"pass {name}.detach(), or call it under torch.no_grad()"
             )
     obstacle = "out" if out is not None else _serving_feature(k, qv, metadata, settings)
-    if any(isinstance(x, Tensor) and x.ndim > 0 and x.shape[-1] > _MAX_HEAD_SIZE for x in (q, v)):
-        obstacle = f"a head size above {_MAX_HEAD_SIZE}"
+    if any(isinstance(x, Tensor) and x.ndim > 0 and x.shape[-1] > MAX_HEAD_SIZE for x in (q, v)):
+        obstacle = f"a head size above {MAX_HEAD_SIZE}"
     if obstacle is not None:
         raise NotImplementedError(
             f"{trainable[0]} requires grad, but a call with {obstacle} has no backward pass: "
