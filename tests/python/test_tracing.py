@@ -103,6 +103,17 @@ def test_other_tracers_record_the_call(trace):
     torch.testing.assert_close(traced(*inputs), layer(*inputs), rtol=0, atol=0)
 
 
+def test_tracing_the_forward_pass_registers_the_backward_operator():
+    """A backward graph that comes from Inductor's disk cache is never traced."""
+    code = """
+import torch, onepass
+q = torch.randn(1, 9, 2, 8)
+torch.compile(lambda q: onepass.attention(q, q, q), backend="eager", fullgraph=True)(q)
+print(hasattr(torch.ops.onepass, "attention_backward"))
+"""
+    assert output_of(start_python(code)) == "True"
+
+
 def test_a_process_may_compile_before_any_eager_call():
     code = """
 import torch, onepass

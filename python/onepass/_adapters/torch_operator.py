@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from onepass import _native
-from onepass._adapters import torch_autograd
+from onepass._adapters import (
+    torch_autograd,
+    torch_backward_operator,  # noqa: F401 - A graph from the disk cache calls it without tracing.
+)
 from onepass._adapters.for_torch import FRAMEWORK
 from onepass._adapters.torch_training import needs_gradients
 
