@@ -9,7 +9,7 @@ import torch
 
 from onepass import paddle as ours
 from support import assert_accurate, qkv, reference, starts
-from test_backward import assert_accurate_gradients, attend, gradients_of
+from test_backward import assert_accurate_gradients
 
 TUNING = (1, False, False, 0)
 
@@ -77,13 +77,9 @@ def test_paddles_flags_choose_the_alignment(monkeypatch, deterministic, align):
     )  # fmt: skip
 
 
-def test_float32_gradients_have_the_bits_of_the_native_call():
+def test_float32():
     inputs = qkv("cpu", (2, 30), (2, 45), dims=(192, 128), dtype=torch.float32)
-    leaves, dout = [to_paddle(x, trains=True) for x in inputs], torch.randn(2, 30, 4, 128)
-    out, _ = ours.flash_attention(*leaves)
-    assert_accurate(*to_torch(out), *inputs)
-    gradients = to_torch(*paddle.grad(out, leaves, to_paddle(dout)))
-    torch.testing.assert_close(gradients, gradients_of(attend, inputs, [dout]), rtol=0, atol=0)
+    check_both_passes(lambda *inputs: ours.flash_attention(*inputs)[0], inputs)
 
 
 @pytest.mark.parametrize("longest", [int, paddle.to_tensor])

@@ -6,7 +6,7 @@ import torch
 
 import onepass
 from bench.reference import Expected
-from support import qkv, reference, starts
+from support import assert_accurate, qkv, reference, starts
 
 
 def attend(*inputs, **options):
@@ -44,6 +44,16 @@ def test_the_accuracy_rule(device, dims, dtype):
     dout = torch.randn_like(inputs[0])
     gradients = gradients_of(attend, inputs, [dout], causal=True)
     assert_accurate_gradients(gradients, inputs, [dout], causal=True)
+
+
+@pytest.mark.parametrize("dims", [(128, 128), (192, 128), (256, 256)])
+def test_the_accuracy_rule_for_wide_float32_heads(dims):
+    for seed in range(20):
+        torch.manual_seed(seed)
+        inputs = qkv("cpu", (2, 70), dims=dims, dtype=torch.float32)
+        dout = torch.randn(2, 70, 4, dims[1])
+        assert_accurate(onepass.attention(*inputs), *inputs)
+        assert_accurate_gradients(gradients_of(attend, inputs, [dout]), inputs, [dout])
 
 
 OPTIONS = {

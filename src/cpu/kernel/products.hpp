@@ -59,12 +59,27 @@ void multiply_strip(const Product& product, int row, Offset column) {
 }
 
 template <int Vectors = kBlockVectors>
-void multiply(const Product& product, Offset column = 0) {
+void multiply_strips(const Product& product, Offset column = 0) {
   constexpr int kColumns = Vectors * kLanes;
   for (; column + kColumns <= product.width; column += kColumns) {
     multiply_strip<kBlockRows, Vectors>(product, 0, column);
   }
-  if constexpr (Vectors > 1) multiply<Vectors - 1>(product, column);
+  if constexpr (Vectors > 1) multiply_strips<Vectors - 1>(product, column);
+}
+
+/// A running sum's rounding error grows with its length, so a deep product is summed in parts.
+inline void multiply(const Product& product) {
+  constexpr int kPartDepth = 64;
+  Product part = product;
+  part.depth = lesser(product.depth, kPartDepth);
+  multiply_strips(part);
+  part.accumulate = true;
+  for (int step = kPartDepth; step < product.depth; step += kPartDepth) {
+    part.a = product.a + step * product.a_depth_stride;
+    part.b = product.b + step * product.width;
+    part.depth = lesser(product.depth - step, kPartDepth);
+    multiply_strips(part);
+  }
 }
 
 /// Both sizes are multiples of `kLanes`.
