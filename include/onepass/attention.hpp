@@ -24,6 +24,8 @@ struct Execution {
   std::span<std::byte> workspace;  ///< `workspace_bytes(problem)` bytes on the tensors' device.
   int threads = 0;                 ///< CPU: how many threads to use. 0: OpenMP's setting.
   Allocator allocator;  ///< Asked only if the call needs a workspace and `workspace` is empty.
+  /// CUDA: multiprocessors that the attention kernels leave free, for another stream's transfers.
+  int sm_margin = 0;
 };
 
 /// The scratch memory that `attention` needs on a GPU: for the partial results of split keys, and

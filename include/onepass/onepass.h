@@ -93,7 +93,8 @@ typedef struct onepass_execution {
   void* stream;    /* CUDA: a cudaStream_t of the tensors' device. */
   void* workspace; /* On the tensors' device. See onepass_workspace_bytes. */
   size_t workspace_bytes;
-  int32_t threads; /* CPU: how many threads to use. 0: OpenMP's setting. */
+  int32_t threads;   /* CPU: how many threads to use. 0: OpenMP's setting. */
+  int32_t sm_margin; /* CUDA: multiprocessors to leave free. */
 } onepass_execution;
 
 /* Sets every field to its default: no tensors, no mask and the usual scale. */

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -47,8 +48,8 @@ Problem problem_of(Arrays& arrays, nb::handle q, nb::handle k, nb::handle v, nb:
   const auto [cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, page_table, batch_indices,
               left_padding, q_descale, k_descale, v_descale, k_scale, v_scale, total_seqused_k,
               prefix_plan] = unpack<14>(metadata);
-  const auto [causal, align, window, chunk, scale, softcap, cp_world_size, cp_rank, batch_invariant,
-              max_seqlen_q] = unpack<10>(settings);
+  const auto [causal, align, window, chunk, scale, softcap, sm_margin, cp_world_size, cp_rank,
+              batch_invariant, max_seqlen_q] = unpack<11>(settings);
   return {.q = arrays.view("q", q),
           .k = arrays.view("k", k),
           .v = arrays.view("v", v),
@@ -142,12 +143,12 @@ nb::object new_lse(const Arrays& arrays, nb::handle q, const Problem& problem) {
   return arrays.empty(q, std::array{shape[1], shape[0]}, "float32");
 }
 
-void run(Arrays& arrays, nb::handle q, const Problem& problem) {
-  const Device device = problem.q.device;
-  const Execution execution{.stream = arrays.current_stream(device),
-                            .allocator = arrays.workspace_allocator(q, device)};
-  const nb::gil_scoped_release released;
-  onepass::attention(problem, execution);
+Execution execution_of(Arrays& arrays, nb::handle q, Device device, const nb::tuple& settings) {
+  constexpr int kMarginSetting = 6;
+  const std::int64_t margin = integer_or(0, "sm_margin", settings[kMarginSetting]);
+  return {.stream = arrays.current_stream(device),
+          .allocator = arrays.workspace_allocator(q, device),
+          .sm_margin = static_cast<int>(std::clamp<std::int64_t>(margin, INT_MIN, INT_MAX))};
 }
 
 }  // namespace
@@ -165,7 +166,11 @@ nb::object attention(const Framework& framework, nb::handle q, nb::handle k, nb:
     problem.lse = arrays.view("lse", lse);
     result = nb::make_tuple(result, lse);
   }
-  run(arrays, q, problem);
+  const Execution execution = execution_of(arrays, q, problem.q.device, settings);
+  {
+    const nb::gil_scoped_release released;
+    onepass::attention(problem, execution);
+  }
   return result;
 }
 
@@ -174,7 +179,7 @@ nb::tuple attention_backward(const Framework& framework, const nb::tuple& inputs
                              const nb::tuple& gradients) {
   const auto [dout, dlse, q, k, v, out, lse, alibi_slopes, sinks] = unpack<9>(inputs);
   const auto [cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k] = unpack<4>(lengths);
-  const auto [causal, align, window, chunk, scale, softcap] = unpack<6>(settings);
+  const auto [causal, align, window, chunk, scale, softcap, sm_margin] = unpack<7>(settings);
   const auto [dq, dk, dv] = unpack<3>(gradients);
   Arrays arrays(framework);
   const Problem forward{.q = arrays.view("q", q),
@@ -209,9 +214,7 @@ nb::tuple attention_backward(const Framework& framework, const nb::tuple& inputs
                           .dv = gradient("dv", dv, v, forward.v)};
   if (forward.sinks) problem.dsinks = gradient("dsinks", nb::none(), q, *forward.sinks, "float32");
 
-  const Device device = forward.q.device;
-  const Execution execution{.stream = arrays.current_stream(device),
-                            .allocator = arrays.workspace_allocator(q, device)};
+  const Execution execution = execution_of(arrays, q, forward.q.device, settings);
   {
     const nb::gil_scoped_release released;
     onepass::attention_backward(problem, execution);
@@ -227,7 +230,7 @@ nb::object plan(const Framework& framework, nb::handle q, nb::handle k, nb::hand
   problem.out = imaginary_out(problem);
   nb::object result = out.is_none() ? new_plan(arrays, q, problem) : nb::borrow(out);
   problem.plan = arrays.view("out", result);
-  const Execution execution{.stream = arrays.current_stream(problem.q.device)};
+  const Execution execution = execution_of(arrays, q, problem.q.device, settings);
   {
     const nb::gil_scoped_release released;
     make_plan(problem, execution);

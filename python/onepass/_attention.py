@@ -56,6 +56,7 @@ def attention(
     batch_invariant: bool = False,
     max_seqlen_q: int | None = None,
     plan: Array | None = None,
+    sm_margin: int = 0,
     out: Array | None = None,
     return_lse: bool = False,
 ) -> Any:
@@ -96,6 +97,7 @@ def attention(
         batch_invariant: Make a row's bits depend on its own query and keys alone.
         max_seqlen_q: A hint that no packed sequence has more queries. A wrong one costs only time.
         plan: What `onepass.plan` gave for these lengths and pages.
+        sm_margin: How many of a GPU's multiprocessors to leave free, for another stream's work.
         out: Where to write the result. By default it is a new contiguous array of q's type, or of
             bfloat16 if q is float8.
         return_lse: Also return the natural log of each row's softmax denominator, in float32:
@@ -115,8 +117,8 @@ def attention(
         q_descale, k_descale, v_descale, k_scale, v_scale, total_seqused_k, plan,
     )  # fmt: skip
     settings = (
-        causal, align, window, chunk, scale, softcap, cp_world_size, cp_rank, batch_invariant,
-        max_seqlen_q,
+        causal, align, window, chunk, scale, softcap, sm_margin, cp_world_size, cp_rank,
+        batch_invariant, max_seqlen_q,
     )  # fmt: skip
     adapter = adapter_of("q", q)
     if out is _PLAN_ONLY:

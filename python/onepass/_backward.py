@@ -26,6 +26,7 @@ def attention_backward(
     cu_seqlens_k: Array | None = None,
     seqused_q: Array | None = None,
     seqused_k: Array | None = None,
+    sm_margin: int = 0,
     dq: Array | None = None,
     dk: Array | None = None,
     dv: Array | None = None,
@@ -56,7 +57,7 @@ def attention_backward(
     gradients: tuple[Array, ...] = adapter_of("q", q).attention_backward(
         (dout, dlse, q, k, v, out, lse, alibi_slopes, sinks),
         (cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k),
-        (causal, align, window, chunk, scale, softcap),
+        (causal, align, window, chunk, scale, softcap, sm_margin),
         (dq, dk, dv),
     )
     return gradients

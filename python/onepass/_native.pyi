@@ -47,7 +47,7 @@ def attention(
         metadata: The arrays that have no gradient: cu_seqlens_q, cu_seqlens_k, seqused_q,
             seqused_k, page_table, batch_indices, left_padding, q_descale, k_descale, v_descale,
             k_scale, v_scale, total_seqused_k and plan.
-        settings: causal, align, window, chunk, scale, softcap, cp_world_size, cp_rank,
+        settings: causal, align, window, chunk, scale, softcap, sm_margin, cp_world_size, cp_rank,
             batch_invariant and max_seqlen_q.
     """
 
@@ -75,7 +75,7 @@ def attention_backward(
     Args:
         inputs: dout, dlse, q, k, v, out, lse, alibi_slopes and sinks.
         lengths: cu_seqlens_q, cu_seqlens_k, seqused_q and seqused_k.
-        settings: causal, align, window, chunk, scale and softcap.
+        settings: causal, align, window, chunk, scale, softcap and sm_margin.
         gradients: dq, dk and dv.
     """
 

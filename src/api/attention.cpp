@@ -1,9 +1,8 @@
 #include "onepass/attention.hpp"
 
 #include "api/dispatch.hpp"
-#include "api/workspace.hpp"
+#include "api/execution.hpp"
 #include "core/call.hpp"
-#include "core/errors.hpp"
 
 namespace onepass {
 
@@ -13,7 +12,7 @@ std::size_t workspace_bytes(const Problem& problem) {
 }
 
 void attention(const Problem& problem, const Execution& execution) {
-  require(execution.threads >= 0, "threads (", execution.threads, ") must not be negative");
+  validate(execution);
   const Call call = validate(problem);
   if (call.empty()) return;
   const Backend& backend = backend_of(call.device.kind);

@@ -1,9 +1,8 @@
 #include "onepass/backward.hpp"
 
 #include "api/dispatch.hpp"
-#include "api/workspace.hpp"
+#include "api/execution.hpp"
 #include "core/backward_call.hpp"
-#include "core/errors.hpp"
 
 namespace onepass {
 
@@ -13,7 +12,7 @@ std::size_t backward_workspace_bytes(const BackwardProblem& problem) {
 }
 
 void attention_backward(const BackwardProblem& problem, const Execution& execution) {
-  require(execution.threads >= 0, "threads (", execution.threads, ") must not be negative");
+  validate(execution);
   const BackwardCall call = validate(problem);
   if (call.empty()) return;
   const Backend& backend = backend_of(call.forward.device.kind);

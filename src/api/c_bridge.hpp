@@ -35,7 +35,8 @@ inline Execution execution_from(const onepass_execution* execution) {
           "workspace is NULL, but workspace_bytes is not 0");
   return {.stream = execution->stream,
           .workspace = {static_cast<std::byte*>(execution->workspace), execution->workspace_bytes},
-          .threads = execution->threads};
+          .threads = execution->threads,
+          .sm_margin = execution->sm_margin};
 }
 
 template <typename Action>

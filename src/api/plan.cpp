@@ -1,6 +1,7 @@
 #include "onepass/plan.hpp"
 
 #include "api/dispatch.hpp"
+#include "api/execution.hpp"
 #include "core/call.hpp"
 #include "core/errors.hpp"
 
@@ -14,6 +15,7 @@ std::int64_t plan_words(std::int64_t batch) {
 
 void make_plan(const Problem& problem, const Execution& execution) {
   require(problem.plan.has_value(), "plan is needed: it is the tensor that make_plan fills");
+  validate(execution);
   const Call call = validate(problem);
   if (!call.empty()) backend_of(call.device.kind).make_plan(call, execution);
 }

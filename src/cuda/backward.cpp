@@ -112,12 +112,15 @@ GradientScales scales_of(const ScoreOptions& options) {
 /// The launches of one call.
 class BackwardPass {
  public:
-  BackwardPass(Gpu& gpu, const BackwardCall& call, const Workspace& workspace, CUstream stream)
+  BackwardPass(Gpu& gpu, const BackwardCall& call, const Workspace& workspace,
+               const Execution& execution)
       : gpu_(gpu),
         call_(call),
         forward_(call.forward),
         workspace_(workspace),
-        stream_(stream),
+        stream_(static_cast<CUstream>(execution.stream)),
+        multiprocessors_(gpu.multiprocessors_less(execution.sm_margin)),
+        leaves_margin_(execution.sm_margin > 0),
         inputs_(workspace.inputs),
         gradients_(workspace.gradients) {}
 
@@ -160,7 +163,7 @@ class BackwardPass {
   }
 
   void sum_gradients(const BackwardConfig& config, const Workspace::KernelsOwn& own) const {
-    const KeyPlanner planner = plan_backward(forward_, config, gpu_.multiprocessors());
+    const KeyPlanner planner = plan_backward(forward_, config, multiprocessors_);
     const int items = planner.most_items();
     if (items == 0) return;
     const BoxShape query_box{.tokens = config.query_rows};
@@ -181,10 +184,11 @@ class BackwardPass {
                                 .alibi_slopes = forward_.scores.alibi_slopes,
                                 .most_items = items,
                                 .ticket_counter = own.ticket_counter};
-    const Launch launch{.blocks = lesser(items, gpu_.multiprocessors()),
+    const Launch launch{.blocks = lesser(items, multiprocessors_),
                         .threads = kBackwardThreads,
                         .shared_bytes = kSharedBytes,
-                        .stream = stream_};
+                        .stream = stream_,
+                        .leaves_margin = leaves_margin_};
     gpu_.launch(gpu_.kernel(key_of(config), [&] { return source_of(config); }), launch, &params);
   }
 
@@ -205,6 +209,8 @@ class BackwardPass {
   const Call& forward_;
   const Workspace& workspace_;
   CUstream stream_;
+  int multiprocessors_;
+  bool leaves_margin_;
   const Staging& inputs_;
   const Staging& gradients_;
 };
@@ -220,7 +226,7 @@ void backward(Gpu& gpu, const BackwardCall& call, const Execution& execution) {
   require(execution.workspace.size() >= workspace.bytes(), "workspace has ",
           execution.workspace.size(), " bytes but needs ", workspace.bytes(),
           ", as backward_workspace_bytes() says");
-  BackwardPass(gpu, call, workspace, static_cast<CUstream>(execution.stream)).run();
+  BackwardPass(gpu, call, workspace, execution).run();
 }
 
 std::vector<KernelSource> backward_kernels(const LayerKind& layer) {

@@ -45,17 +45,21 @@ CacheSource paged_source(const HeadsTensor& tensor, bool aligned) {
 }
 
 /// One call: its kernels, and its workspace, which holds staged tensors and then partial results.
+/// The route is the whole GPU's, so that a margin never needs more workspace.
 class Forward {
  public:
-  Forward(Gpu& gpu, const Call& call, std::span<std::byte> workspace)
+  Forward(Gpu& gpu, const Call& call, const Execution& execution)
       : gpu_(gpu),
         call_(call),
+        multiprocessors_(gpu.multiprocessors_less(execution.sm_margin)),
+        leaves_margin_(execution.sm_margin > 0),
         route_(choose_route(call, gpu.multiprocessors())),
-        workspace_(round_up(std::bit_cast<std::uintptr_t>(workspace.data()), kWorkspaceAlignment)),
+        workspace_(round_up(std::bit_cast<std::uintptr_t>(execution.workspace.data()),
+                            kWorkspaceAlignment)),
         tensors_(call, route_.cache_in_place, workspace_) {
     if (route_.decodes) {
       decode_.emplace(call, decode_config(route_.layer, route_.cache_aligned), route_.decode_tokens,
-                      gpu.multiprocessors());
+                      multiprocessors_);
     }
   }
 
@@ -65,10 +69,10 @@ class Forward {
   }
 
   void run(CUstream stream) const {
-    const auto prefill =
-        route_.prefills ? std::optional(choose_tiling(call_, route_.layer, route_.decode_tokens,
-                                                      gpu_.multiprocessors()))
-                        : std::nullopt;
+    const auto prefill = route_.prefills
+                             ? std::optional(choose_tiling(call_, route_.layer,
+                                                           route_.decode_tokens, multiprocessors_))
+                             : std::nullopt;
     CUfunction decode_kernel = decode_ ? kernel_of(decode_->config) : nullptr;
     CUfunction prefill_kernel = prefill ? kernel_of(prefill->config) : nullptr;
 
@@ -138,14 +142,16 @@ class Forward {
       params.ready = reinterpret_cast<const ReadyShares*>(call_.plan);
       params.signature = tiling.signature();
     }
-    gpu_.launch(kernel, {tiling.blocks, tiling.config.threads(), kSharedBytes, stream}, &params);
+    gpu_.launch(kernel,
+                {tiling.blocks, tiling.config.threads(), kSharedBytes, stream, leaves_margin_},
+                &params);
   }
 
   void launch_prefill(CUfunction kernel, const Tiling& tiling, CUstream stream) const {
     const ForwardConfig& config = tiling.config;
     const Planner& planner = tiling.planner;
     const int items = planner.most_items();
-    const int blocks = lesser(items, gpu_.multiprocessors());
+    const int blocks = lesser(items, multiprocessors_);
     const BoxShape query_box{.tokens = planner.tile.slab_tokens, .heads = planner.tile.heads};
     const auto source = [&](const HeadsTensor& tensor) -> CacheSource {
       if (config.gather) return paged_source(tensor, /*aligned=*/true);
@@ -162,11 +168,13 @@ class Forward {
         .most_items = items,
         .ticket_counter = items > blocks || route_.decodes ? gpu_.counters(stream) : nullptr,
         .beside_decode = route_.decodes};
-    gpu_.launch(kernel, {blocks, config.threads(), kSharedBytes, stream}, &params);
+    gpu_.launch(kernel, {blocks, config.threads(), kSharedBytes, stream, leaves_margin_}, &params);
   }
 
   Gpu& gpu_;
   const Call& call_;
+  int multiprocessors_;
+  bool leaves_margin_;
   Route route_;
   std::uintptr_t workspace_;
   Staging tensors_;
@@ -180,7 +188,7 @@ std::size_t forward_workspace_bytes(Gpu& gpu, const Call& call) {
 }
 
 void forward(Gpu& gpu, const Call& call, const Execution& execution) {
-  const Forward pass(gpu, call, execution.workspace);
+  const Forward pass(gpu, call, execution);
   require(execution.workspace.size() >= pass.workspace_bytes(), "workspace has ",
           execution.workspace.size(), " bytes but needs ", pass.workspace_bytes(),
           ", as workspace_bytes() says");
@@ -188,7 +196,7 @@ void forward(Gpu& gpu, const Call& call, const Execution& execution) {
 }
 
 void make_plan(Gpu& gpu, const Call& call, const Execution& execution) {
-  Forward(gpu, call, {}).plan(static_cast<CUstream>(execution.stream));
+  Forward(gpu, call, execution).plan(static_cast<CUstream>(execution.stream));
 }
 
 std::vector<KernelSource> forward_kernels(const LayerKind& layer) {

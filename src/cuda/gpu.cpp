@@ -2,6 +2,7 @@
 
 #include <array>
 #include <tuple>
+#include <utility>
 
 #include "core/errors.hpp"
 #include "cuda/compiler.hpp"
@@ -114,16 +115,29 @@ CUfunction Gpu::load(const KernelSource& source) const {
   return function;
 }
 
+int Gpu::multiprocessors_less(int sm_margin) const {
+  require(sm_margin < multiprocessors_, "sm_margin (", sm_margin, ") must be less than the GPU's ",
+          multiprocessors_, " multiprocessors");
+  return multiprocessors_ - sm_margin;
+}
+
+Gpu::StreamState& Gpu::state_of(CUstream stream) const {
+  return streams_[std::hash<CUstream>{}(stream) % streams_.size()];
+}
+
 std::unique_lock<std::recursive_mutex> Gpu::hold(CUstream stream) const {
-  return std::unique_lock(stream_locks_[std::hash<CUstream>{}(stream) % stream_locks_.size()]);
+  return std::unique_lock(state_of(stream).lock);
 }
 
 void Gpu::launch(CUfunction function, const Launch& launch, const void* params) const {
   const auto lock = hold(launch.stream);
   CUlaunchAttribute early_start{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
   early_start.value.programmaticStreamSerializationAllowed = 1;
+  // Blocks that started early would sit in the margin of the kernel before them.
+  const bool follows_margin =
+      std::exchange(state_of(launch.stream).left_margin, launch.leaves_margin);
   const bool may_start_early =
-      graphs_allow_early_start_ || capture_of(launch.stream).graph == nullptr;
+      !follows_margin && (graphs_allow_early_start_ || capture_of(launch.stream).graph == nullptr);
 
   const CUlaunchConfig config{
       .gridDimX = static_cast<unsigned>(launch.blocks),

@@ -27,6 +27,7 @@ struct Launch {
   int threads = 0;
   int shared_bytes = 0;
   CUstream stream = nullptr;
+  bool leaves_margin = false;  ///< The multiprocessors that it does not use must stay free.
 };
 
 /// `kernel`, `counters` and `launch` need a `Scope`.
@@ -50,6 +51,8 @@ class Gpu {
   static Gpu& at(int index);
 
   [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
+  /// How many a call may use. Throws if `sm_margin` leaves none.
+  [[nodiscard]] int multiprocessors_less(int sm_margin) const;
 
   /// The kernel that `key` stands for, allowed all of the device's shared memory. `make_source()`
   /// gives its `KernelSource`, and is called only if the kernel is not loaded yet.
@@ -70,8 +73,14 @@ class Gpu {
   [[nodiscard]] std::unique_lock<std::recursive_mutex> hold(CUstream stream) const;
 
  private:
+  struct StreamState {
+    std::recursive_mutex lock;
+    bool left_margin = false;  ///< Of its latest launch.
+  };
+
   explicit Gpu(int index);
 
+  [[nodiscard]] StreamState& state_of(CUstream stream) const;
   [[nodiscard]] CUfunction load(const KernelSource& source) const;
 
   CUcontext context_ = nullptr;
@@ -79,7 +88,7 @@ class Gpu {
   int max_shared_bytes_ = 0;
   bool graphs_allow_early_start_ = false;
   Memo<std::uint64_t, CUfunction> kernels_;
-  mutable std::array<std::recursive_mutex, 251> stream_locks_;  ///< By the stream's address.
+  mutable std::array<StreamState, 251> streams_;  ///< By the stream's address.
   Counters counters_;
 };
 

@@ -29,6 +29,7 @@ FAULTS = [
     (ValueError, "chunk", "chunk", lambda x: -1),
     (ValueError, "scale", "scale", lambda x: float("nan")),
     (ValueError, "softcap", "softcap", lambda x: -1),
+    (ValueError, "sm_margin", "sm_margin", lambda x: -1),
     (ValueError, "q has 5 axes", "q", lambda x: x[None]),
     (ValueError, "q must be.*cu_seqlens_q", "q", lambda x: x[0]),
     (ValueError, "q must be", "q", lambda x: x[0, 0, 0, 0]),

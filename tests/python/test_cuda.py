@@ -44,6 +44,22 @@ def test_runs_in_order_on_a_side_stream(use_exchange, monkeypatch):
     assert torch.equal(out, expected)
 
 
+@pytest.mark.parametrize("margin", [1, 16, 125])
+def test_a_margin_keeps_both_passes_right(margin):
+    batch = PagedBatch("cuda", [1, 1, 300, 3], [5000, 700, 2100, 900], shared=512)
+    plan = batch.plan(sm_margin=margin)
+    for options in ({}, {"plan": plan}, {"plan": batch.plan()}):
+        batch.assert_accurate(batch.attention(sm_margin=margin, **options))
+    batch.assert_accurate(batch.attention(plan=plan))
+
+    inputs = [x.requires_grad_() for x in qkv("cuda", (3, 1100), heads=(16, 4))]
+    out, whole = (onepass.attention(*inputs, causal=True, sm_margin=n) for n in (margin, 0))
+    assert_accurate(out, *inputs, causal=True)
+    dout = torch.randn_like(out)
+    gradients, expected = (torch.autograd.grad(x, inputs, dout) for x in (out, whole))
+    torch.testing.assert_close(gradients, expected, rtol=1.6e-2, atol=1.6e-2)
+
+
 def test_runs_on_the_tensors_device():
     if torch.cuda.device_count() < 2:
         pytest.skip("it needs two GPUs")

@@ -64,7 +64,7 @@ class Options:
         return self.q_descale, self.k_descale, self.v_descale
 
     def scoring(self) -> tuple[object, ...]:
-        return bool(self.causal), self.align, self.window, None, self.scale, self.softcap
+        return bool(self.causal), self.align, self.window, None, self.scale, self.softcap, 0
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, options: Options, return_lse: bool) -> Any:

@@ -10,7 +10,7 @@ from onepass import _native
 from onepass._adapters import for_torch
 from onepass._adapters.torch_training import LENGTHS
 
-_MASK_AND_SCORE_SETTINGS = 6  # They come first, and are all that the backward pass takes.
+_BACKWARD_SETTINGS = 7  # Those that the backward pass takes come first.
 
 
 def save(
@@ -19,7 +19,7 @@ def save(
 ) -> None:  # fmt: skip
     """`tensors` are q, k, v, out, lse, alibi_slopes and sinks."""
     context.save_for_backward(*tensors, *metadata[:LENGTHS])
-    context.settings = tuple(settings[:_MASK_AND_SCORE_SETTINGS])
+    context.settings = tuple(settings[:_BACKWARD_SETTINGS])
     context.set_materialize_grads(False)  # Most losses do not use LSE.
 
 

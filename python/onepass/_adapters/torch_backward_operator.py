@@ -15,13 +15,13 @@ def _backward(
     alibi_slopes: Tensor | None, sinks: Tensor | None, cu_seqlens_q: Tensor | None,
     cu_seqlens_k: Tensor | None, seqused_q: Tensor | None, seqused_k: Tensor | None, causal: bool,
     align: str, left: int | None, right: int | None, chunk: int | None, scale: float | None,
-    softcap: float | None,
+    softcap: float | None, sm_margin: int,
 ) -> list[Tensor]:  # fmt: skip
     gradients = _native.attention_backward(
         FRAMEWORK,
         (dout, dlse, q, k, v, out, lse, alibi_slopes, sinks),
         (cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k),
-        (causal, align, (left, right), chunk, scale, softcap),
+        (causal, align, (left, right), chunk, scale, softcap, sm_margin),
         (None, None, None),
     )
     return list(gradients)

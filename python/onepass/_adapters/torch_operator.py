@@ -17,8 +17,8 @@ from onepass._adapters.torch_training import needs_gradients
 _OPTIONS = (
     "Tensor? qv, Tensor? alibi_slopes, Tensor? sinks, Tensor[] arrays, SymInt[] given, "
     "bool causal, str align, SymInt? left, SymInt? right, SymInt? chunk, float? scale, "
-    "float? softcap, SymInt cp_world_size, SymInt cp_rank, bool batch_invariant, "
-    "SymInt? max_seqlen_q"
+    "float? softcap, SymInt sm_margin, SymInt cp_world_size, SymInt cp_rank, "
+    "bool batch_invariant, SymInt? max_seqlen_q"
 )
 
 

@@ -14,7 +14,7 @@ _SERVING_METADATA = (
     "page_table", "batch_indices", "left_padding", "q_descale", "k_descale", "v_descale",
     "k_scale", "v_scale", "total_seqused_k", "plan",
 )  # fmt: skip
-_CP_WORLD_SIZE = 6  # Its place in the settings.
+_CP_WORLD_SIZE = 7  # Its place in the settings.
 _DIFFERENTIABLE = ("q", "k", "v", "sinks")
 
 

@@ -80,6 +80,31 @@ TEST_F(MockGpu, TheAllocatorIsAskedOnlyForAMissingWorkspace) {
   EXPECT_THAT(requests, testing::ElementsAre(workspace_bytes(fixture.problem)));
 }
 
+TEST_F(MockGpu, AMarginIsLeftFreeEvenByTheNextKernel) {
+  const conformance::Case decode{.queries = conformance::dense(1, 1),
+                                 .keys = conformance::cached({9000}),
+                                 .kv_heads = 1,
+                                 .dtype = DType::kBFloat16};
+  conformance::Fixture fixture(decode);
+  for (Tensor* tensor : conformance::Fixture::tensors_of(fixture.problem)) {
+    tensor->device = {.kind = DeviceKind::kCuda, .index = mock::kGpus - 2};
+  }
+  std::vector<std::byte> workspace(workspace_bytes(fixture.problem));
+  CUstream_st stream;
+  const auto launch = [&](int margin) {
+    attention(fixture.problem, {.stream = &stream, .workspace = workspace, .sm_margin = margin});
+    return std::pair(mock::settings().last_launch_blocks,
+                     mock::settings().last_launch_started_early);
+  };
+  EXPECT_EQ(launch(12), std::pair(120U, true));
+  EXPECT_EQ(launch(131), std::pair(1U, false));
+  EXPECT_EQ(launch(0), std::pair(132U, false));
+  EXPECT_EQ(launch(0), std::pair(132U, true));
+  for (const int margin : {-1, 132}) {
+    EXPECT_THAT([&] { launch(margin); }, throws(ErrorCode::kInvalidArgument, "sm_margin"));
+  }
+}
+
 TEST_F(MockGpu, AScopeRestoresTheCallersContext) {
   const Gpu& first = unused_gpu();
   const Gpu::Scope outer(first);

@@ -149,9 +149,11 @@ Functions kernel_functions() {
            [](CUfunction function, auto, int bytes) {
              return answer(&function->max_dynamic_shared_bytes, bytes);
            }),
+      MOCK(cuTensorMapEncodeTiled, 12000, [](auto...) { return CUDA_SUCCESS; }),
       MOCK(cuLaunchKernelEx, 11060,
            [](const CUlaunchConfig* config, CUfunction, void**, void**) {
              if (config->gridDimX == 0) return CUDA_ERROR_INVALID_VALUE;
+             settings().last_launch_blocks = config->gridDimX;
              return answer(&settings().last_launch_started_early, config->numAttrs == 1);
            }),
   };

@@ -45,6 +45,7 @@ struct Settings {
   CUresult init_result = CUDA_SUCCESS;
   bool global_capture = false;  ///< Some thread is capturing a graph in global mode.
   bool last_launch_started_early = false;
+  unsigned last_launch_blocks = 0;
 };
 
 Settings& settings();

@@ -1,4 +1,4 @@
-// Asks the caller's allocator for a workspace.
+// Checks an `Execution`, and asks its allocator for a workspace.
 #pragma once
 
 #include <cstddef>
@@ -7,6 +7,11 @@
 #include "onepass/attention.hpp"
 
 namespace onepass {
+
+inline void validate(const Execution& execution) {
+  require(execution.threads >= 0, "threads (", execution.threads, ") must not be negative");
+  require(execution.sm_margin >= 0, "sm_margin (", execution.sm_margin, ") must not be negative");
+}
 
 /// `needed_bytes` is called only if the allocator is to supply the workspace.
 template <typename Size>
