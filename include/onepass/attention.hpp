@@ -29,8 +29,8 @@ struct Execution {
 };
 
 /// The scratch memory that `attention` needs on a GPU: for the partial results of split keys, and
-/// for tensors that must be copied to a layout that the copy engine can read. It is never more than
-/// linear in the tokens.
+/// for tensors that must be copied to a layout that the copy engine can read. It is linear in the
+/// tokens, but for a mask's tiles if `Mask::tiles` does not bring them.
 std::size_t workspace_bytes(const Problem& problem);
 
 /// Fills `problem.out` and `problem.lse` on the device that holds the tensors. On CUDA it queues

@@ -12,6 +12,7 @@ enum class DType : int {
   kFloat8,  ///< E4M3, without infinities.
   kInt8,
   kInt4Pair,  ///< A byte of two signed values. The low four bits are the first.
+  kBool,      ///< A byte, which is true unless it is 0.
 };
 
 /// Types of one byte, which only caches and FP8 queries have.
@@ -23,7 +24,7 @@ constexpr bool is_narrow(DType dtype) {
 constexpr int values_in(DType dtype) { return dtype == DType::kInt4Pair ? 2 : 1; }
 
 constexpr int bytes_of(DType dtype) {
-  if (is_narrow(dtype)) return 1;
+  if (is_narrow(dtype) || dtype == DType::kBool) return 1;
   if (dtype == DType::kFloat16 || dtype == DType::kBFloat16) return 2;
   return dtype == DType::kInt64 ? 8 : 4;
 }
@@ -47,6 +48,8 @@ constexpr const char* name_of(DType dtype) {
       return "int8";
     case DType::kInt4Pair:
       return "uint8";
+    case DType::kBool:
+      return "bool";
   }
   return "an unknown type";
 }

@@ -1,35 +1,13 @@
 // The description of one attention call. Every interface fills in a `Problem` and nothing else.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <optional>
 
-#include "onepass/dtype.hpp"
+#include "onepass/masks.hpp"
+#include "onepass/tensor.hpp"
 
 namespace onepass {
-
-enum class DeviceKind : int { kCpu, kCuda };
-
-struct Device {
-  DeviceKind kind = DeviceKind::kCpu;
-  int index = 0;
-
-  bool operator==(const Device&) const = default;
-};
-
-/// A view of the caller's memory. Strides count elements, and may have any value.
-struct Tensor {
-  static constexpr int kMaxRank = 4;
-  using Extents = std::array<std::int64_t, kMaxRank>;
-
-  void* data = nullptr;
-  DType dtype = DType::kFloat32;
-  Device device;
-  int rank = 0;
-  Extents shape{};
-  Extents strides{};
-};
 
 /// Where query `i` sits among the keys when there are `Lq` queries and `Lk` keys.
 enum class Alignment : int {
@@ -44,6 +22,13 @@ struct Mask {
   std::int64_t window_right = -1;  ///< No key after `p + window_right`. Negative: no bound.
   std::int64_t chunk = 0;          ///< Only keys `j` with `j / chunk == p / chunk`. 0: no chunks.
   Alignment alignment = Alignment::kBottomRight;
+
+  Pattern pattern;
+  Function function;  ///< Returns whether `query` sees `key`.
+  /// What `make_mask_tiles` wrote for this pattern, function and lengths: int32
+  /// (`mask_tile_words(problem)`), dense, at a multiple of 16 bytes. Without it, each call works
+  /// the same out in its workspace.
+  std::optional<Tensor> tiles;
 };
 
 /// Where each sequence's keys lie in a KV cache. Every tensor is int32 or int64.
@@ -77,7 +62,16 @@ struct KeyInterleave {
   std::optional<Tensor> total_seqused_k;
 };
 
-/// out = softmax(scores) · v, where scores = softcap(scale * (q · k + qv · v)) - slope * |p - j|.
+/// Zeroes each probability with the chance `rate`, and divides the others by `1 - rate`.
+struct Dropout {
+  float rate = 0;  ///< From 0 to 1. The chance is rounded to a multiple of 2^-16.
+  /// int64 (1), needed if `rate > 0`. What is dropped depends on it and on the sequence, head,
+  /// query and key alone, so every back end drops the same, in both passes.
+  std::optional<Tensor> seed;
+};
+
+/// out = dropout(softmax(scores)) · v, where
+/// scores = score_function(softcap(scale * (q · k + qv · v))) - slope * |p - j| + bias.
 ///
 /// Queries and keys are each dense, (batch, tokens, heads, dim), or packed, (tokens, heads, dim)
 /// with `cu_seqlens`. A row that sees no key gets out = 0 and lse = -inf, or its head's sink.
@@ -112,6 +106,10 @@ struct Problem {
   std::optional<Tensor> alibi_slopes;  ///< Any float type, (heads) or (batch, heads).
   /// Any float type, (heads): one more logit in each denominator, with no value row.
   std::optional<Tensor> sinks;
+  /// Any float type, broadcast to (batch, heads, queries, keys) as a `BooleanMask` is.
+  std::optional<Tensor> bias;
+  Function score_function;  ///< Returns the new `score`.
+  Dropout dropout;
 
   /// A row's bits then depend on its own query and keys alone: not on its batch mates, nor on how
   /// its prompt was cut into calls. Keys are not split, so small batches decode more slowly.

@@ -20,4 +20,19 @@ void make_plan(const Problem& problem, const Execution& execution) {
   if (!call.empty()) backend_of(call.device.kind).make_plan(call, execution);
 }
 
+std::int64_t mask_tile_words(const Problem& problem) {
+  Problem without_tiles = problem;
+  without_tiles.mask.tiles.reset();
+  const Call call = validate(without_tiles);
+  require(call.sparsity.has_value(), "a mask has tiles only if it has a pattern or a function");
+  return call.sparsity->words();
+}
+
+void make_mask_tiles(const Problem& problem, const Execution& execution) {
+  require(problem.mask.tiles.has_value(),
+          "tiles is needed: it is the tensor that make_mask_tiles fills");
+  const Call call = validate(problem);
+  if (!call.empty()) backend_of(call.device.kind).make_mask_tiles(call, execution);
+}
+
 }  // namespace onepass

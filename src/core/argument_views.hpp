@@ -160,6 +160,19 @@ inline PerHeadView per_head_view(const Argument& numbers) {
           .dtype = numbers.dtype()};
 }
 
+/// Leading axes that the tensor lacks have one entry. An empty tensor gives a table with no data.
+inline Table table_of(const Argument& tensor) {
+  Table table{.data = static_cast<char*>(tensor.data()), .dtype = tensor.dtype()};
+  for (int index = 0; index < Table::kRank; ++index) {
+    const int from_end = index - Table::kRank;
+    table.sizes[index] =
+        at_most(kMaxQueryRows, tensor.size(from_end), tensor.name(), "longest axis");
+    table.byte_strides[index] = tensor.stride(from_end) * bytes_of(tensor.dtype());
+    if (table.sizes[index] == 0) table.data = nullptr;
+  }
+  return table;
+}
+
 /// The scales of `rows`. `scale` is null if the caller gave none.
 inline HeadsView scale_view(const char* name, const Argument* scale, const Argument& rows) {
   const bool is_integer = rows.dtype() == DType::kInt8 || rows.dtype() == DType::kInt4Pair;

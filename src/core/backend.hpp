@@ -6,6 +6,7 @@
 
 #include "core/backward_call.hpp"
 #include "core/call.hpp"
+#include "core/errors.hpp"
 #include "onepass/attention.hpp"
 #include "onepass/system.hpp"
 
@@ -27,6 +28,11 @@ class Backend {
 
   /// Fills `call.plan`, in order with the stream's work.
   virtual void make_plan(const Call& call, const Execution& execution) const = 0;
+
+  /// Fills the memory of `call.sparsity`, in order with the stream's work.
+  virtual void make_mask_tiles(const Call& /*call*/, const Execution& /*execution*/) const {
+    fail(ErrorCode::kUnsupported, "the ", info().name, " back end takes no mask pattern");
+  }
 
   virtual void write_cache(int device, const CacheWrite& write,
                            const Execution& execution) const = 0;

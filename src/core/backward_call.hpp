@@ -17,12 +17,14 @@ struct BackwardCall {
   HeadsView dk;
   HeadsView dv;
   HeadsView dsinks;  ///< float32, by head alone. Its data is null if it is not wanted.
+  Table dbias;  ///< Shaped like the bias, and written to. Its data is null if it is not wanted.
 
   /// There is nothing to write. Back ends never get such a call, but they do get one whose
   /// queries, keys or both have no elements, and write zeros to the rest.
   [[nodiscard]] bool empty() const {
     const Batch& batch = forward.batch;
     const bool has_keys = batch.keys.entries > 0 && batch.keys.tokens > 0;
+    if (dbias) return false;
     return batch.heads == 0 || (forward.empty() && !has_keys && dsinks.data == nullptr);
   }
 };

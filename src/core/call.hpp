@@ -1,9 +1,14 @@
 // A `Problem` that has passed validation, in the one form that back ends read.
 #pragma once
 
+#include <optional>
+
 #include "core/portable/batch.hpp"
+#include "core/portable/dropout.hpp"
 #include "core/portable/prefix_plan.hpp"
 #include "core/portable/score_options.hpp"
+#include "core/portable/table.hpp"
+#include "core/portable/tile_builder.hpp"
 #include "core/portable/views.hpp"
 #include "core/portable/visibility.hpp"
 #include "onepass/problem.hpp"
@@ -40,6 +45,19 @@ struct Call {
   int* plan = nullptr;   ///< Null if none was given. Only `Backend::make_plan` writes to it.
   /// There is a plan, and its groups hold for this layer.
   bool may_share_prefixes = false;
+
+  /// If the mask has a pattern or a function. It has memory only if the caller brought the tiles.
+  std::optional<Sparsity> sparsity;
+  Table bias;  ///< (batch, heads, queries, keys).
+  DropoutRule dropout;
+  /// The problem's own, or null if they are empty.
+  const Function* mask_function = nullptr;
+  const Function* score_function = nullptr;
+
+  /// Whether it has any of the options above.
+  [[nodiscard]] bool is_variant() const {
+    return sparsity || bias || dropout || score_function != nullptr;
+  }
 
   static constexpr Offset plan_words(Offset sequences) {
     return kScheduleWords + PrefixPlan<int>::words(sequences);

@@ -9,6 +9,7 @@
 #include "core/call.hpp"
 #include "core/errors.hpp"
 #include "core/validate_batch.hpp"
+#include "core/validate_variants.hpp"
 
 namespace onepass {
 namespace {
@@ -117,6 +118,7 @@ class Validator {
               .qv = problem_.qv ? qv_view(input_("qv", *problem_.qv)) : HeadsView{},
               .batch_invariant = problem_.batch_invariant,
               .max_seqlen_q = static_cast<int>(lesser<Offset>(problem_.max_seqlen_q, kMaxTokens))};
+    add_variants(call, problem_, input_);
     if (plan_) {
       call.plan = plan_words(*plan_, batch.size);
       call.may_share_prefixes = may_share_prefixes(call);

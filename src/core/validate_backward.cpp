@@ -53,6 +53,7 @@ class BackwardValidator {
         dk_("dk", problem.dk, device_),
         dv_("dv", problem.dv, device_) {
     if (problem.dsinks) dsinks_.emplace("dsinks", *problem.dsinks, device_);
+    if (problem.dbias) dbias_.emplace("dbias", *problem.dbias, device_);
   }
 
   [[nodiscard]] BackwardCall call(const Call& forward, const Tensor& given_lse) const {
@@ -81,6 +82,10 @@ class BackwardValidator {
       call.dlse = lse_view(dlse, dout);
     }
     if (dsinks_) call.dsinks = dsinks_view(*dsinks_, forward.batch.heads);
+    if (dbias_) call.dbias = dbias_table(*dbias_);
+    if (given.bias) static_cast<void>(input("bias", *given.bias));
+    require(given.score_function.body.empty() || !given.score_function.derivative.empty(),
+            "score_function needs its derivative, for gradients");
     return call;
   }
 
@@ -89,6 +94,7 @@ class BackwardValidator {
     const Argument argument(name, tensor, device_);
     for (const Argument* gradient : {&dq_, &dk_, &dv_}) gradient->require_apart_from(argument);
     if (dsinks_) dsinks_->require_apart_from(argument);
+    if (dbias_) dbias_->require_apart_from(argument);
     return argument;
   }
 
@@ -116,12 +122,22 @@ class BackwardValidator {
     return {.data = dsinks.data(), .head_stride = dsinks.stride(-1)};
   }
 
+  [[nodiscard]] Table dbias_table(const Argument& dbias) const {
+    const std::optional<Tensor>& bias = problem_.forward.bias;
+    if (!bias) fail(ErrorCode::kInvalidArgument, "dbias needs bias");
+    require_like(dbias, input("bias", *bias));
+    dbias.require_no_broadcast();
+    for (const Argument* gradient : {&dq_, &dk_, &dv_}) dbias.require_apart_from(*gradient);
+    return table_of(dbias);
+  }
+
   const BackwardProblem& problem_;
   Device device_;
   Argument dq_;
   Argument dk_;
   Argument dv_;
   std::optional<Argument> dsinks_;
+  std::optional<Argument> dbias_;
 };
 
 }  // namespace

@@ -44,6 +44,15 @@ struct Range {
   [[nodiscard]] constexpr bool contains(Range other) const {
     return begin <= other.begin && other.end <= end;
   }
+  [[nodiscard]] constexpr bool overlaps(Range other) const {
+    return greater(begin, other.begin) < lesser(end, other.end);
+  }
+
+  /// Bit `i` says whether it contains `first + i`.
+  [[nodiscard]] constexpr unsigned bits_from(int first) const {
+    const auto below = [](int count) { return count >= 32 ? ~0U : (1U << greater(count, 0)) - 1; };
+    return below(end - first) & ~below(begin - first);
+  }
 };
 
 }  // namespace onepass

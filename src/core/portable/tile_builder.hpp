@@ -1,0 +1,208 @@
+// Makes a pattern's `TileMap` in three steps, each of which must end before the next starts:
+// `paint` packs boolean and listed patterns into bits, `classify` fills in the tiles, and `order`
+// sorts the bands by cost.
+//
+// A `Team` is threads that call a step together. It has `rank()`, `size()` and `sync()`.
+#pragma once
+
+#include "core/portable/mask_rules.hpp"
+#include "core/portable/tile_map.hpp"
+#include "core/portable/visibility.hpp"
+
+namespace onepass {
+
+/// A pattern, and the memory that describes it.
+struct Sparsity {
+  PatternView pattern;
+  TileMap tiles;
+
+  [[nodiscard]] constexpr bool has_memory() const { return static_cast<bool>(tiles); }
+
+  /// In int32.
+  [[nodiscard]] constexpr Offset words() const { return map_words() + bit_words(); }
+
+  [[nodiscard]] constexpr Offset bit_words() const {
+    const int* sizes = pattern.bits.sizes;
+    return Offset{sizes[0]} * sizes[1] * sizes[2] * sizes[3];
+  }
+
+  /// `memory` has `words()` words, at a multiple of 16 bytes.
+  void place_at(void* memory) {
+    tiles.words = static_cast<TileWord*>(memory);
+    pattern.bits.data = static_cast<char*>(memory) + map_words() * sizeof(int);
+  }
+
+ private:
+  [[nodiscard]] constexpr Offset map_words() const {
+    return 2 * TileSheet::words_in_band(tiles.row_words) * tiles.planes * tiles.plane_bands;
+  }
+};
+
+/// Works out one word of `PatternView::bits`.
+class BitPainter {
+ public:
+  /// Neighbouring numbers are neighbouring words of one row, whose entries are neighbours too.
+  BitPainter(const PatternView& pattern, Offset number) : pattern_(pattern) {
+    const auto take = [&](int axis) {
+      const Offset rest = number / pattern.bits.sizes[axis];
+      const auto index = static_cast<int>(number - rest * pattern.bits.sizes[axis]);
+      number = rest;
+      return index;
+    };
+    word_ = take(2);
+    row_ = take(3);
+    head_ = take(1);
+    batch_ = static_cast<int>(number);
+  }
+
+  void paint() const {
+    pattern_.bits.at<unsigned>(batch_, head_, word_, row_) =
+        pattern_.kind == PatternKind::kBoolean ? packed()
+                                               : listed(0, pattern_.run_keys) | listed(2, 1);
+  }
+
+ private:
+  [[nodiscard]] unsigned packed() const {
+    using Eight = unsigned long long __attribute__((may_alias));
+    const Table& keep = pattern_.tables[0];
+    const auto entry = [&](int bit) -> const char& {
+      return keep.at<char>(batch_, head_, row_, 32 * word_ + bit);
+    };
+    unsigned bits = 0;
+    if (keep.byte_strides[3] != 1 || 32 * word_ + 32 > keep.size(-1) ||
+        reinterpret_cast<Offset>(&entry(0)) % sizeof(Eight) != 0) {
+      for (int bit = 0; bit < 32; ++bit) bits |= (entry(bit) != 0 ? 1U : 0U) << bit;
+      return bits;
+    }
+    for (int part = 0; part < 4; ++part) {
+      constexpr Eight kLowBits = 0x7f7f7f7f7f7f7f7fULL;
+      const Eight bytes = reinterpret_cast<const Eight*>(&entry(0))[part];
+      const Eight top_bits = (bytes | ((bytes & kLowBits) + kLowBits)) & ~kLowBits;
+      // The product gathers the bytes' top bits in its last byte.
+      bits |= static_cast<unsigned>(top_bits * 0x0002040810204081ULL >> 56) << 8 * part;
+    }
+    return bits;
+  }
+
+  /// Each entry of the lists in `tables[first]` and the next sets `run` bits.
+  [[nodiscard]] unsigned listed(int first, int run) const {
+    const Table& indices = pattern_.tables[first + 1];
+    if (!indices) return 0;
+    const Offset count =
+        lesser<Offset>(pattern_.tables[first].integer(batch_, head_, row_), indices.size(-1));
+    unsigned bits = 0;
+    for (int entry = 0; entry < count; ++entry) {
+      const Offset index = indices.integer(batch_, head_, row_, entry);
+      if (index < 0 || index >= kMaxTokens) continue;
+      bits |= Range{static_cast<int>(index), static_cast<int>(index) + run}.bits_from(32 * word_);
+    }
+    return bits;
+  }
+
+  const PatternView& pattern_;
+  int batch_ = 0;
+  int head_ = 0;
+  int row_ = 0;
+  int word_ = 0;
+};
+
+/// The last two steps, for one sheet.
+class SheetBuilder {
+ public:
+  /// A piece is one word of each of these many rows, which look up the same keys.
+  static constexpr int kPieceRows = 8;
+  static constexpr int kPieceTiles = kPieceRows * 32;
+
+  struct Scratch {
+    Coverage tiles[32][kPieceRows];
+  };
+
+  static constexpr int sheets(const Batch& batch, const TileMap& tiles) {
+    return tiles.planes * (tiles.sequence_bands > 0 ? batch.size : lesser(batch.size, 1));
+  }
+
+  SheetBuilder(const Batch& batch, const Visibility& visibility, const TileMap& tiles, int sheet)
+      : visibility_(visibility),
+        sequence_(batch[sheet / tiles.planes]),
+        head_(sheet % tiles.planes * tiles.head_group),
+        sheet_(tiles.sheet(sequence_, head_)),
+        bands_(ceil_div(sequence_.queries.capacity, kBandQueries)),
+        queries_(tiles.sequence_bands > 0 ? sequence_.queries.length : batch.queries.tokens),
+        keys_(tiles.sequence_bands > 0 ? sequence_.keys.length : batch.keys.tokens),
+        words_(ceil_div(keys_, 32 * kTileKeys)) {}
+
+  [[nodiscard]] Offset pieces() const {
+    return Offset{ceil_div(bands_ * kBandRows, kPieceRows)} * words_;
+  }
+
+  template <typename Rule, typename Team>
+  void classify(Offset piece, const Rule& rule, Scratch& scratch, const Team& team) const {
+    const auto word = static_cast<int>(piece % words_);
+    const int first_row = static_cast<int>(piece / words_) * kPieceRows;
+    for (int index = team.rank(); index < kPieceTiles; index += team.size()) {
+      const int row = index % kPieceRows;
+      const int tile = index / kPieceRows;
+      const Patch patch = patch_at(first_row + row, 32 * word + tile);
+      scratch.tiles[tile][row] =
+          patch.query_count > 0 && patch.key_count > 0 ? rule.coverage(patch) : Coverage::kHidden;
+    }
+    team.sync();
+    const int rows = lesser(bands_ * kBandRows - first_row, int{kPieceRows});
+    for (int row = team.rank(); row < rows; row += team.size()) {
+      TileWord bits{};
+      for (int tile = 0; tile < 32; ++tile) {
+        bits.visited |= (scratch.tiles[tile][row] != Coverage::kHidden ? 1U : 0U) << tile;
+        bits.full |= (scratch.tiles[tile][row] == Coverage::kFull ? 1U : 0U) << tile;
+      }
+      sheet_.row(first_row + row).words[word] = bits;
+    }
+    team.sync();
+  }
+
+  template <typename Team>
+  void order(const Team& team) const {
+    for (int band = team.rank(); band < bands_; band += team.size()) {
+      sheet_.header(band).cost = cost_of(band);
+    }
+    team.sync();
+    for (int band = team.rank(); band < bands_; band += team.size()) {
+      const int cost = sheet_.header(band).cost;
+      int cheaper = 0;
+      for (int other = 0; other < bands_; ++other) {
+        cheaper += sheet_.header(other).cost < cost + (other < band ? 1 : 0) ? 1 : 0;
+      }
+      sheet_.header(cheaper).in_turn = band;
+    }
+  }
+
+ private:
+  [[nodiscard]] Patch patch_at(int row, int tile) const {
+    const int query = row * kTileQueries;
+    const int key = tile * kTileKeys;
+    return {.first = {sequence_.index, head_, query, key, visibility_.position(sequence_, query)},
+            .query_count = lesser(queries_ - query, int{kTileQueries}),
+            .key_count = lesser(keys_ - key, int{kTileKeys})};
+  }
+
+  /// Only the order depends on the causal mask and the window, so other layers may differ in them.
+  [[nodiscard]] int cost_of(int band) const {
+    const Range queries{band * kBandQueries, (band + 1) * kBandQueries};
+    const Range tiles = tiles_of(visibility_.reach(sequence_, queries).any);
+    int cost = 0;
+    for (int row = 0; row < kBandRows; ++row) {
+      cost += sheet_.row(band * kBandRows + row).count_visited(tiles);
+    }
+    return cost;
+  }
+
+  const Visibility& visibility_;
+  Sequence sequence_;
+  int head_;
+  TileSheet sheet_;
+  int bands_;
+  int queries_;
+  int keys_;
+  int words_;
+};
+
+}  // namespace onepass
