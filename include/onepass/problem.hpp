@@ -78,6 +78,7 @@ struct Dropout {
 /// Padding rows, which are those outside every sequence's used length, see no key.
 struct Problem {
   /// q has out's type. k and v have it too, or both one narrow type. q may be float8 if they are.
+  /// Off CUDA, k and v may also each be of a block type or, if q is float32, of any float type.
   Tensor q;
   Tensor k;    ///< Its heads divide q's: query head `h` reads KV head `h / (heads / kv_heads)`.
   Tensor v;    ///< Shaped like k, but for its head size.

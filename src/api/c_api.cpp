@@ -26,6 +26,9 @@ static_assert(same(ONEPASS_FLOAT32, DType::kFloat32) && same(ONEPASS_FLOAT16, DT
               same(ONEPASS_BFLOAT16, DType::kBFloat16) && same(ONEPASS_INT32, DType::kInt32) &&
               same(ONEPASS_INT64, DType::kInt64) && same(ONEPASS_FLOAT8, DType::kFloat8) &&
               same(ONEPASS_INT8, DType::kInt8) && same(ONEPASS_INT4_PAIR, DType::kInt4Pair));
+static_assert(same(ONEPASS_Q8_0, DType::kQ8_0) && same(ONEPASS_Q4_0, DType::kQ4_0) &&
+              same(ONEPASS_Q4_1, DType::kQ4_1) && same(ONEPASS_Q5_0, DType::kQ5_0) &&
+              same(ONEPASS_Q5_1, DType::kQ5_1) && same(ONEPASS_IQ4_NL, DType::kIq4Nl));
 static_assert(same(ONEPASS_CPU, DeviceKind::kCpu) && same(ONEPASS_CUDA, DeviceKind::kCuda));
 static_assert(same(ONEPASS_BOTTOM_RIGHT, Alignment::kBottomRight) &&
               same(ONEPASS_TOP_LEFT, Alignment::kTopLeft));

@@ -68,9 +68,10 @@ enum class Descales : int { kNone, kPerHead, kScalar };
 struct Cache {
   int page_size = 0;  ///< 0: contiguous.
   bool batch_indices = false;
-  std::vector<int> left_padding;  ///< Repeated over the sequences.
-  std::vector<Prefix> prefixes;   ///< Shorter ones first, where they nest.
-  std::optional<DType> dtype;     ///< If it is narrow.
+  std::vector<int> left_padding;     ///< Repeated over the sequences.
+  std::vector<Prefix> prefixes;      ///< Shorter ones first, where they nest.
+  std::optional<DType> dtype;        ///< If it is not q's.
+  std::optional<DType> value_dtype;  ///< If it is not k's.
   bool float8_queries = false;
   Descales descales = Descales::kNone;
 };
@@ -206,6 +207,7 @@ void add_backward_cases(Cases& cases);
 void add_cache_cases(Cases& cases);
 void add_serving_cases(Cases& cases);
 void add_plan_cases(Cases& cases);
+void add_block_cases(Cases& cases);
 
 [[nodiscard]] Case random_case(std::uint64_t seed);
 [[nodiscard]] Case random_serving_case(std::uint64_t seed);

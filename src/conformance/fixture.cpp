@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "conformance/encode_block.hpp"
 #include "conformance/operands.hpp"
 #include "conformance/tensors.hpp"
 #include "core/elements.hpp"
@@ -55,6 +56,7 @@ struct Filler {
       at.noise = random.normal();
       row[at.dim] = values ? values(at) : at.noise;
     }
+    if (is_block(tensor.dtype)) return store_blocks(row, place);
     if (scales) return store_integers(row, place, scale_at(*scales, place));
     const auto descale = static_cast<float>(descale_of(descales, at.sequence, kv_head));
     for (Index dim = 0; dim < std::ssize(row); ++dim) {
@@ -74,6 +76,14 @@ struct Filler {
           pairs ? (integers.quantize(row[2 * i]) & 15) | integers.quantize(row[2 * i + 1]) << 4
                 : integers.quantize(row[i]);
       *address_of(tensor, offset_of(tensor, place, i)) = static_cast<std::byte>(byte);
+    }
+  }
+
+  void store_blocks(std::span<const float> row, Place place) const {
+    const std::size_t size = values_in(tensor.dtype);
+    for (Index i = 0; i < tensor.shape[tensor.rank - 1]; ++i) {
+      encode_block({tensor.dtype}, row.subspan(i * size, size),
+                   address_of(tensor, offset_of(tensor, place, i)));
     }
   }
 
@@ -195,7 +205,8 @@ void Fixture::add_inputs(const Lengths& slots) {
 
   if (case_.storage == Storage::kSeparate) {
     problem.k = rows("k", cache_dtype, slots, kv_heads, head_dim, case_.k_layout);
-    problem.v = rows("v", cache_dtype, slots, kv_heads, value_dim, case_.v_layout);
+    problem.v = rows("v", case_.cache.value_dtype.value_or(cache_dtype), slots, kv_heads, value_dim,
+                     case_.v_layout);
   } else if (case_.storage == Storage::kKvByDims) {
     shared = rows("k and v", cache_dtype, slots, kv_heads, value_dim + head_dim, case_.k_layout);
     const int per_element = values_in(cache_dtype);

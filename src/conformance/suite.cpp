@@ -218,6 +218,7 @@ Cases collect_cases() {
   add_cache_cases(cases);
   add_serving_cases(cases);
   add_plan_cases(cases);
+  add_block_cases(cases);
   add_backward_cases(cases);
   return cases;
 }

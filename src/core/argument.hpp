@@ -51,9 +51,10 @@ class Argument {
     if (empty_) return;
     require(tensor.data != nullptr, name, " has elements, but its data is null");
     const auto misalignment =
-        reinterpret_cast<std::uintptr_t>(tensor.data) & (bytes_of(dtype()) - 1U);
-    require(misalignment == 0, name, "'s address must be a multiple of its element size (",
-            bytes_of(dtype()), " bytes)");
+        reinterpret_cast<std::uintptr_t>(tensor.data) & (alignment_of(dtype()) - 1U);
+    require(misalignment == 0, name, "'s address must be a multiple of ",
+            is_block(dtype()) ? "a block's alignment (" : "its element size (",
+            alignment_of(dtype()), " bytes)");
   }
 
   [[nodiscard]] const char* name() const { return name_; }
@@ -71,8 +72,7 @@ class Argument {
   }
 
   void require_float() const {
-    require(dtype() == DType::kFloat32 || dtype() == DType::kFloat16 || dtype() == DType::kBFloat16,
-            name_, " must be float32, float16 or bfloat16, but is ", dtype());
+    require(is_float(dtype()), name_, " must be float32, float16 or bfloat16, but is ", dtype());
   }
 
   void require_dtype(DType expected) const {

@@ -26,8 +26,9 @@ struct Call {
   Device device;
   DType dtype = DType::kFloat32;  ///< Of out and qv.
   DType query_dtype = DType::kFloat32;
-  DType cache_dtype = DType::kFloat32;  ///< Of k and v.
-  int head_dim = 0;                     ///< In values, so twice the last axis of an int4 cache.
+  DType key_dtype = DType::kFloat32;
+  DType value_dtype = DType::kFloat32;
+  int head_dim = 0;  ///< In values, of which an element may hold several.
   int value_dim = 0;
   Batch batch;
   Visibility visibility;

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstdint>
 
+#include "core/blocks.hpp"
 #include "core/portable/range.hpp"
 #include "core/portable/views.hpp"
 #include "onepass/dtype.hpp"
@@ -69,8 +70,11 @@ inline float read_float(const void* data, DType dtype, Offset index) {
 
 /// Value `dim` of a row of any type that q, k or v may have, before any scale.
 inline float read_value(const void* row, DType dtype, Offset dim, Offset dim_stride) {
-  if (!is_narrow(dtype)) return read_float(row, dtype, dim * dim_stride);
-  const auto byte = static_cast<const std::uint8_t*>(row)[dim / values_in(dtype) * dim_stride];
+  if (is_float(dtype)) return read_float(row, dtype, dim * dim_stride);
+  const std::uint8_t* element =
+      static_cast<const std::uint8_t*>(row) + dim / values_in(dtype) * dim_stride * bytes_of(dtype);
+  if (is_block(dtype)) return BlockFormat{dtype}.value(element, static_cast<int>(dim % 32));
+  const std::uint8_t byte = *element;
   if (dtype == DType::kFloat8) return widen_float8(byte);
   return static_cast<float>(dtype == DType::kInt8 ? static_cast<std::int8_t>(byte)
                                                   : widen_int4(byte, static_cast<int>(dim % 2)));

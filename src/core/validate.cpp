@@ -16,7 +16,7 @@ namespace {
 
 using axis::kDims, axis::kHeads;
 
-/// In values, of which an element may hold two.
+/// In values, of which an element may hold several.
 int head_size(const Argument& tensor) {
   const std::int64_t elements = tensor.size(kDims);
   const int most = kMaxHeadDim / values_in(tensor.dtype());
@@ -30,17 +30,22 @@ void require_dtypes(const Argument& q, const Argument& k, const Argument& v, con
     require(tensor.dtype() == model.dtype(), tensor.name(), " is ", tensor.dtype(), " but ",
             model.name(), " is ", model.dtype(), ": ", rule);
   };
-  constexpr const char* kRule = "q, k, v and out must have one dtype, unless the cache is narrow";
+  constexpr const char* kRule = "q, k, v and out must have one dtype, unless the cache is narrower";
   if (q.dtype() == DType::kFloat8) {
     require_same(k, q, "float8 queries need a float8 cache");
     out.require_float();
   } else {
     q.require_float();
-    if (!is_narrow(k.dtype())) require_same(k, q, kRule);
-    if (!is_narrow(k.dtype())) require_same(v, q, kRule);
+    for (const Argument* cache : {&k, &v}) {
+      const DType dtype = cache->dtype();
+      const bool widens = q.dtype() == DType::kFloat32 && is_float(dtype);
+      if (!is_narrow(dtype) && !is_block(dtype) && !widens) require_same(*cache, q, kRule);
+    }
     require_same(out, q, "q and out must have one dtype, unless q is float8");
   }
-  require_same(v, k, "k and v must have one dtype");
+  if (is_narrow(k.dtype()) || is_narrow(v.dtype())) {
+    require_same(v, k, "k and v must have one dtype, if either is float8, int8 or int4");
+  }
 }
 
 Visibility visibility_of(const Mask& mask, const KeyInterleave& interleave) {
@@ -92,7 +97,8 @@ class Validator {
     const Batch batch = validate_batch(problem_, input_, q_, k_, visibility);
     const int head_dim = head_size(q_);
     require(head_size(k_) == head_dim, "k's head size (", head_size(k_), ") must equal q's (",
-            head_dim, ")", k_.dtype() == DType::kInt4Pair ? ": each byte holds two values" : "");
+            head_dim, ")", k_.dtype() == DType::kInt4Pair ? ": each byte holds two values" : "",
+            is_block(k_.dtype()) ? ": each block holds 32 values" : "");
     require_rows_of(v_, k_, v_.size(kDims), "k's but for the head size");
     const int value_dim = head_size(v_);
     require_rows_of(out_, q_, value_dim, "q's with v's head size");
@@ -103,7 +109,8 @@ class Validator {
     Call call{.device = device_,
               .dtype = out_.dtype(),
               .query_dtype = q_.dtype(),
-              .cache_dtype = k_.dtype(),
+              .key_dtype = k_.dtype(),
+              .value_dtype = v_.dtype(),
               .head_dim = head_dim,
               .value_dim = value_dim,
               .batch = batch,

@@ -1,5 +1,6 @@
 #include "cuda/route.hpp"
 
+#include "core/errors.hpp"
 #include "cuda/decode_tiling.hpp"
 #include "cuda/staging.hpp"
 #include "cuda/tiling.hpp"
@@ -7,19 +8,26 @@
 namespace onepass::cuda {
 namespace {
 
+void require_cache_type(const char* name, DType dtype, const Call& call) {
+  if (is_narrow(dtype) || dtype == call.dtype) return;
+  fail(ErrorCode::kUnsupported, name, " is ", name_of(dtype), " and out is ", name_of(call.dtype),
+       ", but on CUDA a cache must be of out's type, or float8, int8 or int4");
+}
+
 LayerKind layer_of(const Call& call) {
+  require_cache_type("k", call.key_dtype, call);
+  require_cache_type("v", call.value_dtype, call);
   // The softmax needs a positive scale. ALiBi's kernels apply the scale first, so they take any.
-  return {
-      .dtype = call.dtype,
-      .head_dim = call.head_dim,
-      .value_dim = call.value_dim,
-      .softcap = call.scores.softcap > 0,
-      .alibi = call.scores.alibi_slopes || call.scores.scale <= 0,
-      .cache_dtype = is_narrow(call.cache_dtype) ? std::optional(call.cache_dtype) : std::nullopt,
-      .float8_queries = call.query_dtype == DType::kFloat8,
-      .latent = call.qv.data != nullptr,
-      .paged = static_cast<bool>(call.batch.pages),
-      .batch_invariant = call.batch_invariant};
+  return {.dtype = call.dtype,
+          .head_dim = call.head_dim,
+          .value_dim = call.value_dim,
+          .softcap = call.scores.softcap > 0,
+          .alibi = call.scores.alibi_slopes || call.scores.scale <= 0,
+          .cache_dtype = is_narrow(call.key_dtype) ? std::optional(call.key_dtype) : std::nullopt,
+          .float8_queries = call.query_dtype == DType::kFloat8,
+          .latent = call.qv.data != nullptr,
+          .paged = static_cast<bool>(call.batch.pages),
+          .batch_invariant = call.batch_invariant};
 }
 
 /// The most query rows that a sequence may have and still be decoded.

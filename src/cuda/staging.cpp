@@ -46,8 +46,8 @@ HeadsTensor key_tensor(const Call& call, const HeadsView& view, int dim) {
                      batch.keys.entries,
                      batch.keys.tokens,
                      batch.kv_heads(),
-                     dim / values_in(call.cache_dtype),
-                     bytes_of(call.cache_dtype)};
+                     dim / values_in(call.key_dtype),
+                     bytes_of(call.key_dtype)};
   if (batch.pages) {
     tensor.entries = batch.pages.count;
     tensor.tokens = batch.pages.size;

@@ -51,7 +51,8 @@ std::vector<Target> targets() {
 
 bool is_beyond_cuda(const Case& description) {
   const bool is_wide = std::max(description.head_dim, description.value_dim) > 256;
-  return description.cache.dtype && (is_wide || description.latent);
+  const std::optional<DType> cache = description.cache.dtype;
+  return cache && (!is_narrow(*cache) || is_wide || description.latent);
 }
 
 using EveryDevice = testing::TestWithParam<Target>;

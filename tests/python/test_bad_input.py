@@ -33,7 +33,7 @@ FAULTS = [
     (ValueError, "q has 5 axes", "q", lambda x: x[None]),
     (ValueError, "q must be.*cu_seqlens_q", "q", lambda x: x[0]),
     (ValueError, "q must be", "q", lambda x: x[0, 0, 0, 0]),
-    (ValueError, "k is float16", "k", lambda x: x.half()),
+    (ValueError, "k is int32", "k", lambda x: x.int()),
     (ValueError, "k's head size", "k", lambda x: x[..., :32]),
     (ValueError, "k has a batch of 1", "k", lambda x: x[:1]),
     (ValueError, "q's heads", "q", lambda x: x[:, :, :3]),

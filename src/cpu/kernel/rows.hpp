@@ -109,6 +109,7 @@ class Rows {
     if (dtype_ == kFloat8) return read_as<kFloat8>(reading);
     if (dtype_ == kInt8) return read_as<kInt8>(reading);
     if (dtype_ == kInt4Pair) return read_as<kInt4Pair>(reading);
+    if (is_block(dtype_)) return read_blocks(reading);
     read_as<kFloat32>(reading);
   }
 
@@ -162,6 +163,18 @@ class Rows {
       for (Offset dim = vectorised * kValues; dim < dims; ++dim) {
         to[dim] = read_value(row, Type, dim, view_.dim_stride) * scale;
       }
+    }
+  }
+
+  void read_blocks(const Reading& reading) const {
+    float* to = reading.to;
+    for (const Slot slot : reading.slots) {
+      const Offset element = slot.entry * view_.batch_stride + slot.token * view_.token_stride +
+                             reading.head * view_.head_stride;
+      const std::byte* row = static_cast<std::byte*>(view_.data) + element * bytes_of(dtype_);
+      for (int dim = 0; dim < dims_; ++dim)
+        to[dim] = read_value(row, dtype_, dim, view_.dim_stride);
+      to += reading.pitch;
     }
   }
 

@@ -51,8 +51,8 @@ inline void forward(const Call& call, const Tile& tile, const Partials& partials
     rows = rows.subspan(count);
   }
 
-  const Rows k(call.k, call.cache_dtype, call.head_dim, call.scales.k_scale);
-  const Rows v(call.v, call.cache_dtype, call.value_dim, call.scales.v_scale);
+  const Rows k(call.k, call.key_dtype, call.head_dim, call.scales.k_scale);
+  const Rows v(call.v, call.value_dtype, call.value_dim, call.scales.v_scale);
   const int key_width = product_width(call);
   // Short blocks spread the prefetches of decoding among its arithmetic.
   const int size = tile.is_decoding && !call.batch_invariant ? 16 : kBlockKeys;

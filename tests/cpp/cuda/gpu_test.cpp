@@ -57,6 +57,12 @@ TEST_F(MockGpu, Float32IsRefusedByName) {
   EXPECT_THAT([&] { backend().forward(call, {}); }, throws(ErrorCode::kUnsupported, "float32"));
 }
 
+TEST_F(MockGpu, QuantisedBlocksAreRefusedByName) {
+  const Call call{
+      .dtype = DType::kFloat16, .key_dtype = DType::kFloat16, .value_dtype = DType::kQ4_0};
+  EXPECT_THAT([&] { backend().forward(call, {}); }, throws(ErrorCode::kUnsupported, "v is q4_0"));
+}
+
 TEST_F(MockGpu, TheAllocatorIsAskedOnlyForAMissingWorkspace) {
   const conformance::Case long_decode{.queries = conformance::dense(1, 1),
                                       .keys = conformance::cached({9000}),
