@@ -58,8 +58,10 @@ TEST_F(MockGpu, Float32IsRefusedByName) {
 }
 
 TEST_F(MockGpu, QuantisedBlocksAreRefusedByName) {
-  const Call call{
-      .dtype = DType::kFloat16, .key_dtype = DType::kFloat16, .value_dtype = DType::kQ4_0};
+  const Call call{.device = {.kind = DeviceKind::kCuda, .index = mock::kGpus - 1},
+                  .dtype = DType::kFloat16,
+                  .key_dtype = DType::kFloat16,
+                  .value_dtype = DType::kQ4_0};
   EXPECT_THAT([&] { backend().forward(call, {}); }, throws(ErrorCode::kUnsupported, "v is q4_0"));
 }
 
