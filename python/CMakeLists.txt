@@ -8,6 +8,6 @@ find_package(nanobind CONFIG REQUIRED)
 # NOMINSIZE: these bindings are on the path of every call, so they are built for speed.
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
                     bindings/attention.cpp bindings/cache.cpp bindings/framework.cpp
-                    bindings/module.cpp)
+                    bindings/module.cpp bindings/variant.cpp)
 target_link_libraries(_native PRIVATE onepass::onepass)
 install(TARGETS _native LIBRARY DESTINATION onepass COMPONENT python EXCLUDE_FROM_ALL)

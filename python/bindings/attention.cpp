@@ -12,6 +12,7 @@
 #include "onepass/backward.hpp"
 #include "onepass/plan.hpp"
 #include "values.hpp"
+#include "variant.hpp"
 
 namespace onepass::python {
 namespace {
@@ -103,7 +104,7 @@ Tensor::Extents out_shape(const Problem& problem) {
   return shape;
 }
 
-/// Stands for the result in `make_plan`, which looks at its shape and type but never at its memory.
+/// Stands for the result in calls that look at its shape and type, but never at its memory.
 Tensor imaginary_out(const Problem& problem) {
   static std::max_align_t nowhere;
   Tensor out = problem.q;
@@ -155,10 +156,11 @@ Execution execution_of(Arrays& arrays, nb::handle q, Device device, const nb::tu
 
 nb::object attention(const Framework& framework, nb::handle q, nb::handle k, nb::handle v,
                      nb::handle qv, nb::handle alibi_slopes, nb::handle sinks,
-                     const nb::tuple& metadata, const nb::tuple& settings, nb::handle out,
-                     nb::handle return_lse) {
+                     const nb::tuple& metadata, const nb::tuple& settings, nb::handle variant,
+                     nb::handle out, nb::handle return_lse) {
   Arrays arrays(framework);
   Problem problem = problem_of(arrays, q, k, v, qv, alibi_slopes, sinks, metadata, settings);
+  const Variant held(arrays, variant, problem);
   nb::object result = out.is_none() ? new_out(arrays, q, problem) : nb::borrow(out);
   problem.out = arrays.view("out", result);
   if (flag("return_lse", return_lse)) {
@@ -176,26 +178,27 @@ nb::object attention(const Framework& framework, nb::handle q, nb::handle k, nb:
 
 nb::tuple attention_backward(const Framework& framework, const nb::tuple& inputs,
                              const nb::tuple& lengths, const nb::tuple& settings,
-                             const nb::tuple& gradients) {
+                             nb::handle variant, const nb::tuple& gradients) {
   const auto [dout, dlse, q, k, v, out, lse, alibi_slopes, sinks] = unpack<9>(inputs);
   const auto [cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k] = unpack<4>(lengths);
   const auto [causal, align, window, chunk, scale, softcap, sm_margin] = unpack<7>(settings);
-  const auto [dq, dk, dv] = unpack<3>(gradients);
+  const auto [dq, dk, dv, dbias] = unpack<4>(gradients);
   Arrays arrays(framework);
-  const Problem forward{.q = arrays.view("q", q),
-                        .k = arrays.view("k", k),
-                        .v = arrays.view("v", v),
-                        .out = arrays.view("the given out", out),
-                        .lse = arrays.view("the given lse", lse),
-                        .cu_seqlens_q = arrays.view_unless_none("cu_seqlens_q", cu_seqlens_q),
-                        .cu_seqlens_k = arrays.view_unless_none("cu_seqlens_k", cu_seqlens_k),
-                        .seqused_q = arrays.view_unless_none("seqused_q", seqused_q),
-                        .seqused_k = arrays.view_unless_none("seqused_k", seqused_k),
-                        .mask = mask_of(causal, align, window, chunk),
-                        .scale = number("scale", scale),
-                        .softcap = number("softcap", softcap).value_or(0),
-                        .alibi_slopes = arrays.view_unless_none("alibi_slopes", alibi_slopes),
-                        .sinks = arrays.view_unless_none("sinks", sinks)};
+  Problem forward{.q = arrays.view("q", q),
+                  .k = arrays.view("k", k),
+                  .v = arrays.view("v", v),
+                  .out = arrays.view("the given out", out),
+                  .lse = arrays.view("the given lse", lse),
+                  .cu_seqlens_q = arrays.view_unless_none("cu_seqlens_q", cu_seqlens_q),
+                  .cu_seqlens_k = arrays.view_unless_none("cu_seqlens_k", cu_seqlens_k),
+                  .seqused_q = arrays.view_unless_none("seqused_q", seqused_q),
+                  .seqused_k = arrays.view_unless_none("seqused_k", seqused_k),
+                  .mask = mask_of(causal, align, window, chunk),
+                  .scale = number("scale", scale),
+                  .softcap = number("softcap", softcap).value_or(0),
+                  .alibi_slopes = arrays.view_unless_none("alibi_slopes", alibi_slopes),
+                  .sinks = arrays.view_unless_none("sinks", sinks)};
+  const Variant held(arrays, variant, forward);
 
   nb::list results;
   const auto gradient = [&](const char* name, nb::handle given, nb::handle array,
@@ -213,6 +216,12 @@ nb::tuple attention_backward(const Framework& framework, const nb::tuple& inputs
                           .dk = gradient("dk", dk, k, forward.k),
                           .dv = gradient("dv", dv, v, forward.v)};
   if (forward.sinks) problem.dsinks = gradient("dsinks", nb::none(), q, *forward.sinks, "float32");
+  const bool is_given = arrays.is_array(dbias);
+  if (is_given || (!dbias.is_none() && flag("dbias", dbias))) {
+    if (!forward.bias) throw nb::value_error("dbias needs bias");
+    problem.dbias =
+        gradient("dbias", is_given ? dbias : nb::none(), Variant::bias_of(variant), *forward.bias);
+  }
 
   const Execution execution = execution_of(arrays, q, forward.q.device, settings);
   {
@@ -234,6 +243,25 @@ nb::object plan(const Framework& framework, nb::handle q, nb::handle k, nb::hand
   {
     const nb::gil_scoped_release released;
     make_plan(problem, execution);
+  }
+  return result;
+}
+
+nb::object mask_tiles(const Framework& framework, nb::handle q, nb::handle k, nb::handle v,
+                      nb::handle qv, const nb::tuple& metadata, const nb::tuple& settings,
+                      nb::handle variant) {
+  Arrays arrays(framework);
+  Problem problem = problem_of(arrays, q, k, v, qv, nb::none(), nb::none(), metadata, settings);
+  const Variant held(arrays, variant, problem);
+  problem.out = imaginary_out(problem);
+  nb::object result = problem.mask.tiles
+                          ? Variant::tiles_of(variant)
+                          : arrays.empty(q, std::array{mask_tile_words(problem)}, "int32");
+  problem.mask.tiles = arrays.view("tiles", result);
+  const Execution execution = execution_of(arrays, q, problem.q.device, settings);
+  {
+    const nb::gil_scoped_release released;
+    make_mask_tiles(problem, execution);
   }
   return result;
 }

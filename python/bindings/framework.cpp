@@ -17,7 +17,7 @@ constexpr nb::dlpack::dtype dlpack_dtype(nb::dlpack::dtype_code code, std::uint8
   return {.code = static_cast<std::uint8_t>(code), .bits = bits, .lanes = 1};
 }
 
-constexpr std::array<std::pair<nb::dlpack::dtype, DType>, 8> kDTypes{{
+constexpr std::array<std::pair<nb::dlpack::dtype, DType>, 9> kDTypes{{
     {dlpack_dtype(nb::dlpack::dtype_code::Bfloat, 16), DType::kBFloat16},
     {dlpack_dtype(nb::dlpack::dtype_code::Float, 16), DType::kFloat16},
     {dlpack_dtype(nb::dlpack::dtype_code::Float, 32), DType::kFloat32},
@@ -26,6 +26,7 @@ constexpr std::array<std::pair<nb::dlpack::dtype, DType>, 8> kDTypes{{
     {dlpack_dtype(nb::dlpack::dtype_code::Float8_E4M3FN, 8), DType::kFloat8},
     {dlpack_dtype(nb::dlpack::dtype_code::Int, 8), DType::kInt8},
     {dlpack_dtype(nb::dlpack::dtype_code::UInt, 8), DType::kInt4Pair},
+    {dlpack_dtype(nb::dlpack::dtype_code::Bool, 8), DType::kBool},
 }};
 
 nb::dlpack::dtype dlpack_dtype(DType dtype) {
@@ -44,7 +45,7 @@ DType dtype_of(const char* name, nb::handle array, const Description& descriptio
   }
   raise(PyExc_TypeError,
         "{} has type {}: values must be bfloat16, float16 or float32, caches may also be "
-        "float8_e4m3fn, int8 or uint8, and lengths must be int32 or int64",
+        "float8_e4m3fn, int8 or uint8, lengths must be int32 or int64, and masks bool",
         name, array.attr("dtype"));
 }
 

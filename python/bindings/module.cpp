@@ -59,11 +59,13 @@ void bind_attention(nb::module_& module) {
 
   module.def("attention", &attention, "framework"_a, "q"_a.none(), "k"_a.none(), "v"_a.none(),
              "qv"_a.none(), "alibi_slopes"_a.none(), "sinks"_a.none(), "metadata"_a, "settings"_a,
-             "out"_a.none(), "return_lse"_a.none());
+             "variant"_a.none(), "out"_a.none(), "return_lse"_a.none());
   module.def("attention_backward", &attention_backward, "framework"_a, "inputs"_a, "lengths"_a,
-             "settings"_a, "gradients"_a);
+             "settings"_a, "variant"_a.none(), "gradients"_a);
   module.def("plan", &plan, "framework"_a, "q"_a.none(), "k"_a.none(), "v"_a.none(), "qv"_a.none(),
              "alibi_slopes"_a.none(), "sinks"_a.none(), "metadata"_a, "settings"_a, "out"_a.none());
+  module.def("mask_tiles", &mask_tiles, "framework"_a, "q"_a.none(), "k"_a.none(), "v"_a.none(),
+             "qv"_a.none(), "metadata"_a, "settings"_a, "variant"_a);
   module.def("plan_words", &plan_words, "batch"_a);
 }
 

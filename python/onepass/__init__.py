@@ -3,15 +3,17 @@
 import os
 import sys
 
-from onepass import _native
+from onepass import _native, masks
 from onepass._attention import attention, plan
 from onepass._backward import attention_backward
 from onepass._cache import append, merge, write_cache
 from onepass._native import DType, LayerKind, Verdict, backends, check, check_cases, warm
+from onepass._variants import ScoreFunction
 
 __all__ = [
     "DType",
     "LayerKind",
+    "ScoreFunction",
     "Verdict",
     "append",
     "attention",
@@ -19,6 +21,7 @@ __all__ = [
     "backends",
     "check",
     "check_cases",
+    "masks",
     "merge",
     "plan",
     "warm",

@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import Any, Literal, TypeVar
 
 from onepass import _adapters
+from onepass._variants import Mask, ScoreFunction, variant_of
 
 Array = TypeVar("Array")
 Alignment = Literal["bottom_right", "top_left"]
@@ -13,6 +14,7 @@ Window = tuple[int | None, int | None]
 # As `attention`'s `out`, it asks for the call's plan. So the two share one list of arguments, and
 # `attention` does not pay for handing them all to a helper.
 _PLAN_ONLY: Any = object()
+TILES_ONLY: Any = object()  # Likewise, for its mask's tiles.
 
 
 def adapter_of(name: str, array: object) -> ModuleType:
@@ -37,6 +39,11 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
+    mask: Array | Mask | None = None,
+    bias: Array | None = None,
+    score_function: ScoreFunction | None = None,
+    dropout: float = 0,
+    seed: Array | int | None = None,
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
     seqused_q: Array | None = None,
@@ -78,6 +85,13 @@ def attention(
         softcap: Turns a score `s` into `softcap * tanh(s / softcap)`.
         alibi_slopes: (heads) or (batch, heads). Adds `-slope * abs(p - j)` to the scores.
         sinks: (heads). One more logit in each softmax, with no value.
+        mask: bool, broadcast to (batch, heads, queries, keys): a query sees the keys that are true.
+            Or a sparse mask from `onepass.masks`.
+        bias: Any float type, broadcast likewise. It is added to the scores last.
+        score_function: The caller's own change to the scores, on CUDA.
+        dropout: The chance that a probability is zeroed. The others are divided by `1 - dropout`.
+        seed: An integer or int64 (1), which decides what is dropped. By default it is drawn from
+            the framework's generator for the device.
         cu_seqlens_q: (batch + 1). The row at which each packed sequence starts, then the end.
         cu_seqlens_k: The same for k and v.
         seqused_q: (batch). How many of each sequence's first queries are used.
@@ -109,7 +123,7 @@ def attention(
     Raises:
         TypeError, ValueError: An argument breaks a rule. Nothing was written.
         NotImplementedError: The device cannot serve the call, or it needs a gradient that
-            onepass does not compute. q, k, v and sinks have gradients in a call without a cache.
+            onepass does not compute. q, k, v, sinks and bias have them in a call without a cache.
         RuntimeError: The CUDA driver or NVRTC is missing, or failed.
     """
     metadata = (
@@ -123,7 +137,15 @@ def attention(
     adapter = adapter_of("q", q)
     if out is _PLAN_ONLY:
         return adapter.plan(q, k, v, qv, alibi_slopes, sinks, metadata, settings, plan)
-    return adapter.attention(q, k, v, qv, alibi_slopes, sinks, metadata, settings, out, return_lse)
+    variant = None
+    if mask is not None or bias is not None or score_function is not None or dropout:
+        if out is TILES_ONLY:
+            variant = variant_of(q, adapter.new_seed, mask)
+            return adapter.mask_tiles(q, k, v, qv, metadata, settings, variant)
+        variant = variant_of(q, adapter.new_seed, mask, bias, score_function, dropout, seed)
+    return adapter.attention(
+        q, k, v, qv, alibi_slopes, sinks, metadata, settings, variant, out, return_lse
+    )
 
 
 def plan(q: Array, k: Array, v: Array, *, out: Array | None = None, **options: Any) -> Array:

@@ -1,6 +1,7 @@
 """The gradients of attention, for callers that do their own differentiation."""
 
 from onepass._attention import Alignment, Array, Window, adapter_of
+from onepass._variants import Mask, ScoreFunction, variant_of
 
 MAX_HEAD_SIZE = 256  # Of a call that has gradients.
 
@@ -22,6 +23,11 @@ def attention_backward(
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
+    mask: Array | Mask | None = None,
+    bias: Array | None = None,
+    score_function: ScoreFunction | None = None,
+    dropout: float = 0,
+    seed: Array | int | None = None,
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
     seqused_q: Array | None = None,
@@ -30,6 +36,7 @@ def attention_backward(
     dq: Array | None = None,
     dk: Array | None = None,
     dv: Array | None = None,
+    dbias: Array | bool = False,
 ) -> tuple[Array, ...]:
     """The gradients of `attention`. The same call gives the same bits.
 
@@ -41,23 +48,32 @@ def attention_backward(
             keys give these keys' share of the gradients.
         lse: What `return_lse=True` gave.
         dlse: The gradient of `lse`, with its shape and type. The default is zero.
+        seed: With dropout, the one that the forward call was given.
         dq: Where to write q's gradient. By default it is a new contiguous array.
         dk: The same for k.
         dv: The same for v.
+        dbias: True for the gradient of the bias, or where to write it.
 
     Returns:
-        `(dq, dk, dv)`, followed by a float32 `dsinks` if there are sinks. Padding rows, rows that
-        see no key and keys that no query sees get zeros.
+        `(dq, dk, dv)`, followed by a float32 `dsinks` if there are sinks, and by `dbias` if it was
+        asked for. Padding rows, rows that see no key and keys that no query sees get zeros.
 
     Raises:
         TypeError, ValueError: An argument breaks a rule. Nothing was written.
         NotImplementedError: The device cannot serve the call.
         RuntimeError: The CUDA driver or NVRTC is missing, or failed.
     """
-    gradients: tuple[Array, ...] = adapter_of("q", q).attention_backward(
+    adapter = adapter_of("q", q)
+    variant = None
+    if mask is not None or bias is not None or score_function is not None or dropout:
+        if dropout and seed is None:
+            raise ValueError("dropout needs the seed that the forward call was given")
+        variant = variant_of(q, adapter.new_seed, mask, bias, score_function, dropout, seed)
+    gradients: tuple[Array, ...] = adapter.attention_backward(
         (dout, dlse, q, k, v, out, lse, alibi_slopes, sinks),
         (cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k),
         (causal, align, window, chunk, scale, softcap, sm_margin),
-        (dq, dk, dv),
+        variant,
+        (dq, dk, dv, dbias),
     )
     return gradients

@@ -2,6 +2,8 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from onepass._variants import Variant
+
 class Framework:
     """All that differs between frameworks.
 
@@ -38,6 +40,7 @@ def attention(
     sinks: object,
     metadata: tuple[object, ...],
     settings: tuple[object, ...],
+    variant: Variant | None,
     out: object,
     return_lse: bool,
 ) -> Any:
@@ -63,11 +66,24 @@ def plan(
     settings: tuple[object, ...],
     out: object,
 ) -> Any: ...
+def mask_tiles(
+    framework: Framework,
+    q: object,
+    k: object,
+    v: object,
+    qv: object,
+    metadata: tuple[object, ...],
+    settings: tuple[object, ...],
+    variant: Variant,
+) -> Any:
+    """Fills the variant's tiles, or new ones if it has none, and returns them."""
+
 def attention_backward(
     framework: Framework,
     inputs: tuple[object, ...],
     lengths: tuple[object, ...],
     settings: tuple[object, ...],
+    variant: Variant | None,
     gradients: tuple[object, ...],
 ) -> tuple[Any, ...]:
     """The arguments of `onepass.attention_backward`.
@@ -76,7 +92,7 @@ def attention_backward(
         inputs: dout, dlse, q, k, v, out, lse, alibi_slopes and sinks.
         lengths: cu_seqlens_q, cu_seqlens_k, seqused_q and seqused_k.
         settings: causal, align, window, chunk, scale, softcap and sm_margin.
-        gradients: dq, dk and dv.
+        gradients: dq, dk, dv and dbias.
     """
 
 def plan_words(batch: int) -> int: ...

@@ -75,10 +75,11 @@ def test_inductor_with_a_plan():
 @pytest.mark.parametrize("return_lse", [False, True])
 def test_the_operator_keeps_pytorchs_rules(device, return_lse):
     from onepass._adapters import torch_operator  # noqa: F401 - It registers the operator.
+    from onepass._adapters.torch_flattening import flattened
 
     arguments = (
-        *qkv(device), torch.bfloat16, return_lse, None, None, None, [], [0] * 14,
-        True, "bottom_right", *[None] * 5, 0, 1, 0, False, None,
+        *qkv(device), torch.bfloat16, return_lse, None, None, None,
+        True, "bottom_right", *[None] * 5, 0, 1, 0, False, None, *flattened([None] * 14, None),
     )  # fmt: skip
     results = torch.library.opcheck(torch.ops.onepass.attention.default, arguments)
     assert set(results.values()) == {"SUCCESS"}

@@ -23,14 +23,14 @@ def _export(name: str, array: NDArray[Any]) -> tuple[object, DType | None]:
             f"pass {name}.astype({name}.dtype.newbyteorder())"
         )
     foreign = _FOREIGN_DTYPES.get(dtype.type.__name__)
-    if foreign is None and dtype.char not in "efilqbB":
+    if foreign is None and dtype.char not in "efilqbB?":
         raise TypeError(
             f"{name} has type {dtype}: values must be bfloat16, float16 or float32, caches may "
-            "also be float8_e4m3fn, int8 or uint8, and lengths must be int32 or int64"
+            "also be float8_e4m3fn, int8 or uint8, lengths must be int32 or int64, and masks bool"
         )
     if not array.flags.aligned:
         raise ValueError(f"{name} is not aligned to the size of its elements: pass {name}.copy()")
-    if name in ("out", "lse", "dq", "dk", "dv") and not array.flags.writeable:
+    if name in ("out", "lse", "dq", "dk", "dv", "dbias") and not array.flags.writeable:
         raise ValueError(f"{name} is read-only")
     return (array if foreign is None else array.view(f"i{dtype.itemsize}")), foreign
 
@@ -52,7 +52,14 @@ _FRAMEWORK = _native.Framework(
 attention = partial(_native.attention, _FRAMEWORK)
 attention_backward = partial(_native.attention_backward, _FRAMEWORK)
 plan = partial(_native.plan, _FRAMEWORK)
+mask_tiles = partial(_native.mask_tiles, _FRAMEWORK)
 merge = partial(_native.merge, _FRAMEWORK)
+
+
+def new_seed(like: NDArray[Any], value: int | None) -> NDArray[np.int64]:
+    if value is None:
+        return np.random.randint(2**63, size=1, dtype=np.int64)
+    return np.array([value], np.int64)
 
 
 def _writable(update: Update) -> Update:

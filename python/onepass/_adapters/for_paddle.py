@@ -72,13 +72,13 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, options: Options, return_lse: bool
     metadata = (*options.lengths(), *pages, *options.descales(), *scales_and_plan)
     settings = (*options.scoring(), 1, 0, False, options.max_seqlen_q)
     return _native.attention(
-        _FRAMEWORK, q, k, v, options.qv, None, None, metadata, settings, None, return_lse
+        _FRAMEWORK, q, k, v, options.qv, None, None, metadata, settings, None, None, return_lse
     )
 
 
 def _backward(options: Options, *inputs: Tensor | None) -> tuple[Tensor, ...]:
     return _native.attention_backward(
-        _FRAMEWORK, (*inputs, None, None), options.lengths(), options.scoring(), (None,) * 3
+        _FRAMEWORK, (*inputs, None, None), options.lengths(), options.scoring(), None, (None,) * 4
     )
 
 

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from onepass import _native
 from onepass._adapters.torch_training import autocast, needs_gradients, refuse_tangents
 from onepass._cache import Update
+from onepass._variants import Variant
 
 
 def _export(name: str, tensor: Tensor) -> tuple[object, None]:
@@ -53,15 +54,22 @@ def mark_written(tensor: Tensor) -> None:
         torch.autograd.graph.increment_version(tensor)
 
 
+def new_seed(like: Tensor, value: int | None) -> Tensor:
+    """Made by a kernel, so that a captured graph draws anew on each replay."""
+    if value is None:
+        return torch.randint(2**63 - 1, (1,), device=like.device)
+    return torch.full((1,), value, dtype=torch.int64, device=like.device)
+
+
 def attention(
     q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, alibi_slopes: Tensor | None,
     sinks: Tensor | None, metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
-    out: Tensor | None, return_lse: bool,
+    variant: Variant | None, out: Tensor | None, return_lse: bool,
 ) -> Any:  # fmt: skip
     if _is_any_autocast_enabled() and out is None:
         q, k, v = autocast(q, k, v, qv, metadata, settings)
     if forward_ad._current_level >= 0:
-        refuse_tangents(q=q, k=k, v=v, qv=qv, alibi_slopes=alibi_slopes, sinks=sinks)
+        refuse_tangents(variant, q=q, k=k, v=v, qv=qv, alibi_slopes=alibi_slopes, sinks=sinks)
     # The first two terms only spare most calls the third.
     trains = (
         is_grad_enabled()
@@ -71,25 +79,29 @@ def attention(
             or (isinstance(v, Tensor) and v.requires_grad)
             or (sinks is not None and getattr(sinks, "requires_grad", False))
             or (out is not None and getattr(out, "requires_grad", False))
-            or not (qv is None and alibi_slopes is None)
+            or not (qv is None and alibi_slopes is None and variant is None)
         )
-        and needs_gradients(q, k, v, qv, alibi_slopes, sinks, metadata, settings, out)
+        and needs_gradients(q, k, v, qv, alibi_slopes, sinks, metadata, settings, variant, out)
     )
 
     if is_traced():
         from onepass._adapters.torch_operator import traced_attention
 
         result = traced_attention(
-            q, k, v, qv, alibi_slopes, sinks, metadata, settings, out, return_lse or trains
-        )
+            q, k, v, qv, alibi_slopes, sinks, metadata, settings, variant, out,
+            return_lse or trains,
+        )  # fmt: skip
     elif trains:
         from onepass._adapters.torch_autograd import attend
 
-        result = attend(q, k, v, sinks, alibi_slopes, metadata, settings)
+        result = attend(
+            q, k, v, sinks, variant and variant.bias, alibi_slopes, metadata, settings, variant
+        )
     else:
         result = _native.attention(
-            FRAMEWORK, q, k, v, qv, alibi_slopes, sinks, metadata, settings, out, return_lse
-        )
+            FRAMEWORK, q, k, v, qv, alibi_slopes, sinks, metadata, settings, variant, out,
+            return_lse,
+        )  # fmt: skip
         if out is not None:
             mark_written(out)
     return result[0] if trains and not return_lse else result
@@ -97,16 +109,20 @@ def attention(
 
 def attention_backward(
     inputs: tuple[Tensor | None, ...], lengths: tuple[Tensor | None, ...],
-    settings: tuple[Any, ...], gradients: tuple[Tensor | None, ...],
+    settings: tuple[Any, ...], variant: Variant | None, gradients: tuple[Any, ...],
 ) -> tuple[Tensor, ...]:  # fmt: skip
     # The operator also puts a node in autograd's graph that refuses a second derivative.
-    if is_traced() or _any_needs_gradient(inputs):
+    if is_traced() or _any_needs_gradient(inputs if variant is None else (*inputs, variant.bias)):
         from onepass._adapters.torch_backward_operator import operator_backward
         from onepass._adapters.torch_operator import filled
 
-        results = operator_backward(inputs, lengths, settings)
-        return *map(filled, gradients, results[:3]), *results[3:]
-    written = _native.attention_backward(FRAMEWORK, inputs, lengths, settings, gradients)
+        dbias = gradients[3]
+        is_given = isinstance(dbias, Tensor)
+        results = operator_backward(inputs, lengths, settings, variant, is_given or bool(dbias))
+        if is_given:
+            results[-1] = filled(dbias, results[-1])
+        return *map(filled, gradients[:3], results[:3]), *results[3:]
+    written = _native.attention_backward(FRAMEWORK, inputs, lengths, settings, variant, gradients)
     _mark_all_written(*gradients)
     return written
 
@@ -123,6 +139,20 @@ def plan(
     return _native.plan(FRAMEWORK, q, k, v, qv, alibi_slopes, sinks, metadata, settings, out)
 
 
+def mask_tiles(
+    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, metadata: tuple[Tensor | None, ...],
+    settings: tuple[Any, ...], variant: Variant,
+) -> Tensor | None:  # fmt: skip
+    # Their size is no expression that a tracer could follow, and a call can do without them.
+    if is_traced():
+        if variant.tiles() is not None:
+            raise NotImplementedError("onepass.masks.prepare takes no out while it is traced")
+        return None
+    tiles: Tensor = _native.mask_tiles(FRAMEWORK, q, k, v, qv, metadata, settings, variant)
+    mark_written(tiles)
+    return tiles
+
+
 def _any_needs_gradient(tensors: Sequence[object]) -> bool:
     return is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
 
@@ -135,9 +165,9 @@ def _refuse_any_gradient(name: str, tensors: Sequence[object]) -> None:
         )
 
 
-def _mark_all_written(*tensors: Tensor | None) -> None:
+def _mark_all_written(*tensors: object) -> None:
     for tensor in tensors:
-        if tensor is not None:
+        if isinstance(tensor, Tensor):
             mark_written(tensor)
 
 

@@ -11,38 +11,37 @@ from onepass._adapters import (
     torch_backward_operator,  # noqa: F401 - A graph from the disk cache calls it without tracing.
 )
 from onepass._adapters.for_torch import FRAMEWORK
-from onepass._adapters.torch_training import needs_gradients
+from onepass._adapters.torch_flattening import FLAT_LENGTH, FLAT_SCHEMA, flattened, unflattened
+from onepass._adapters.torch_training import METADATA, needs_gradients
+from onepass._variants import Variant
 
 # What both operators end with: `_flattened`'s result.
 _OPTIONS = (
-    "Tensor? qv, Tensor? alibi_slopes, Tensor? sinks, Tensor[] arrays, SymInt[] given, "
+    "Tensor? qv, Tensor? alibi_slopes, Tensor? sinks, "
     "bool causal, str align, SymInt? left, SymInt? right, SymInt? chunk, float? scale, "
     "float? softcap, SymInt sm_margin, SymInt cp_world_size, SymInt cp_rank, "
-    "bool batch_invariant, SymInt? max_seqlen_q"
+    f"bool batch_invariant, SymInt? max_seqlen_q, {FLAT_SCHEMA}"
 )
 
 
 def _flattened(
     qv: Tensor | None, alibi_slopes: Tensor | None, sinks: Tensor | None,
-    metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
+    metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...], variant: Variant | None,
 ) -> tuple[Any, ...]:  # fmt: skip
     """The options of a native call, in types that an operator takes."""
     causal, align, window, *others, max_seqlen_q = settings
     left, right = (None, None) if window is None else window
     hint = None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q
-    # `torch.jit.trace` takes no list that holds None or a bool.
-    arrays = [array for array in metadata if array is not None]
-    given = [int(array is not None) for array in metadata]
-    return qv, alibi_slopes, sinks, arrays, given, causal, align, left, right, *others, hint
+    flat = flattened(metadata, variant)
+    return qv, alibi_slopes, sinks, causal, align, left, right, *others, hint, *flat
 
 
 def _unflattened(
     options: tuple[Any, ...],
-) -> tuple[Any, Any, Any, tuple[Any, ...], tuple[Any, ...]]:
-    qv, alibi_slopes, sinks, arrays, given, causal, align, left, right, *others = options
-    remaining = iter(arrays)
-    metadata = tuple(next(remaining) if is_given else None for is_given in given)
-    return qv, alibi_slopes, sinks, metadata, (causal, align, (left, right), *others)
+) -> tuple[Any, Any, Any, tuple[Any, ...], tuple[Any, ...], Variant | None]:
+    qv, alibi_slopes, sinks, causal, align, left, right, *others = options[:-FLAT_LENGTH]
+    metadata, variant = unflattened(options[-FLAT_LENGTH:], METADATA)
+    return qv, alibi_slopes, sinks, metadata, (causal, align, (left, right), *others), variant
 
 
 def _new_out(q: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
@@ -85,22 +84,25 @@ def _attention_shapes(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     q, k, v, out_dtype, return_lse, *options = inputs
-    qv, alibi_slopes, sinks, metadata, settings = _unflattened(tuple(options))
+    qv, alibi_slopes, sinks, metadata, settings, variant = _unflattened(tuple(options))
     # A graph that was traced without gradients may be run with them. Then the adapter has neither
     # refused what has none, nor asked for LSE.
-    needs_gradients(q, k, v, qv, alibi_slopes, sinks, metadata, settings, None)
+    needs_gradients(q, k, v, qv, alibi_slopes, sinks, metadata, settings, variant, None)
     out, lse = output
     if not return_lse:
         ctx.mark_non_differentiable(lse)
         _, lse = _attention(q, k, v, out_dtype, True, *options)
-    torch_autograd.save(ctx, (q, k, v, out, lse, alibi_slopes, sinks), metadata, settings)
-    arrays, *others = options[3:]  # Those after the sinks.
-    ctx.other_gradients = [None] * len(arrays), *[None] * len(others)
+    torch_autograd.save(ctx, (q, k, v, out, lse, alibi_slopes, sinks), metadata, settings, variant)
+    ctx.option_count, ctx.array_count = len(options), len(options[1 - FLAT_LENGTH])
 
 
 def _gradients(ctx: Any, *cotangents: Tensor | None) -> tuple[object, ...]:
-    dq, dk, dv, dsinks = torch_autograd.gradients(ctx, *cotangents)
-    return dq, dk, dv, None, None, None, None, dsinks, *ctx.other_gradients
+    dq, dk, dv, dsinks, dbias = torch_autograd.gradients(ctx, *cotangents)
+    options: list[object] = [None] * ctx.option_count
+    options[2] = dsinks
+    options[-FLAT_LENGTH] = dbias
+    options[1 - FLAT_LENGTH] = [None] * ctx.array_count
+    return dq, dk, dv, None, None, *options
 
 
 _attention.register_autograd(_gradients, setup_context=_save)
@@ -109,12 +111,12 @@ _attention.register_autograd(_gradients, setup_context=_save)
 def traced_attention(
     q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, alibi_slopes: Tensor | None,
     sinks: Tensor | None, metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
-    out: Tensor | None, return_lse: bool,
+    variant: Variant | None, out: Tensor | None, return_lse: bool,
 ) -> Any:  # fmt: skip
     out_dtype = q.dtype
     if out_dtype == torch.float8_e4m3fn:
         out_dtype = torch.bfloat16 if out is None else out.dtype
-    options = _flattened(qv, alibi_slopes, sinks, metadata, settings)
+    options = _flattened(qv, alibi_slopes, sinks, metadata, settings, variant)
     result, lse = _attention(q, k, v, out_dtype, return_lse, *options)
     result = filled(out, result)
     return (result, lse) if return_lse else result
@@ -124,13 +126,13 @@ def traced_attention(
     "onepass::plan", mutates_args=(), schema=f"(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> Tensor"
 )
 def _plan(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
-    result: Tensor = _native.plan(FRAMEWORK, q, k, v, *_unflattened(options), None)
+    result: Tensor = _native.plan(FRAMEWORK, q, k, v, *_unflattened(options)[:5], None)
     return result
 
 
 @_plan.register_fake
 def _plan_shape(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
-    *_, (cu_seqlens_q, *_), _ = _unflattened(options)
+    *_, (cu_seqlens_q, *_), _, _ = _unflattened(options)
     batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
     # The size is linear in the batch, which must stay a symbol here.
     header = _native.plan_words(0)
@@ -142,4 +144,5 @@ def traced_plan(
     sinks: Tensor | None, metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
     out: Tensor | None,
 ) -> Tensor:  # fmt: skip
-    return filled(out, _plan(q, k, v, *_flattened(qv, alibi_slopes, sinks, metadata, settings)))
+    options = _flattened(qv, alibi_slopes, sinks, metadata, settings, None)
+    return filled(out, _plan(q, k, v, *options))

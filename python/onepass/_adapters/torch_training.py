@@ -8,14 +8,16 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from onepass._backward import MAX_HEAD_SIZE
+from onepass._variants import Variant
 
 LENGTHS = 4  # The metadata starts with the lengths, which are all that the backward pass takes.
 _SERVING_METADATA = (
     "page_table", "batch_indices", "left_padding", "q_descale", "k_descale", "v_descale",
     "k_scale", "v_scale", "total_seqused_k", "plan",
 )  # fmt: skip
+METADATA = LENGTHS + len(_SERVING_METADATA)
 _CP_WORLD_SIZE = 7  # Its place in the settings.
-_DIFFERENTIABLE = ("q", "k", "v", "sinks")
+_DIFFERENTIABLE = ("q", "k", "v", "sinks", "bias")
 
 
 def _serving_feature(
@@ -35,23 +37,23 @@ def _serving_feature(
 def needs_gradients(
     q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, alibi_slopes: Tensor | None,
     sinks: Tensor | None, metadata: Sequence[Tensor | None], settings: Sequence[Any],
-    out: Tensor | None,
+    variant: Variant | None, out: Tensor | None,
 ) -> bool:  # fmt: skip
     """Raises if the call needs one that onepass does not compute."""
     names = ("q", "k", "v", "qv", "alibi_slopes", "sinks", "out", *_SERVING_METADATA)
     arrays = (q, k, v, qv, alibi_slopes, sinks, out, *metadata[LENGTHS:])
-    trainable = [
-        name
-        for name, array in zip(names, arrays, strict=True)
-        if isinstance(array, Tensor) and array.requires_grad
-    ]
+    named = list(zip(names, arrays, strict=True))
+    if variant is not None:
+        named += [("bias", variant.bias)]
+        named += [(f"the function's {name}", array) for name, array in variant.function_tensors()]
+    trainable = [name for name, array in named if isinstance(array, Tensor) and array.requires_grad]
     if not trainable:
         return False
     for name in trainable:
         if name not in _DIFFERENTIABLE:
             raise NotImplementedError(
                 f"{name} requires grad, but onepass computes no gradient for it: "
-                f"pass {name}.detach(), or call it under torch.no_grad()"
+                f"pass {name.split()[-1]}.detach(), or call it under torch.no_grad()"
             )
     obstacle = "out" if out is not None else _serving_feature(k, qv, metadata, settings)
     if any(isinstance(x, Tensor) and x.ndim > 0 and x.shape[-1] > MAX_HEAD_SIZE for x in (q, v)):
@@ -61,10 +63,17 @@ def needs_gradients(
             f"{trainable[0]} requires grad, but a call with {obstacle} has no backward pass: "
             "call it under torch.no_grad() if you need none"
         )
+    if variant is not None and variant.settings.score_body and not variant.settings.derivative:
+        raise ValueError(
+            f"{trainable[0]} requires grad, so score_function needs its derivative: "
+            "give it one, or call it under torch.no_grad()"
+        )
     return True
 
 
-def refuse_tangents(**arrays: object) -> None:
+def refuse_tangents(variant: Variant | None, **arrays: object) -> None:
+    if variant is not None:
+        arrays = dict(variant.function_tensors(), bias=variant.bias, **arrays)
     for name, array in arrays.items():
         if isinstance(array, Tensor) and forward_ad.unpack_dual(array).tangent is not None:
             raise NotImplementedError(
