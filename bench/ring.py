@@ -21,9 +21,9 @@ from onepass.distributed._zigzag import Zigzag
 CHECKED_ROWS = 16
 
 
-def one_rank(whole: Inputs, layout: Zigzag, rank: int) -> Call:
+def one_rank(whole: Inputs, layout: Zigzag, rank: int, sm_margin: int) -> Call:
     device = whole.q.device
-    steps = _ring.schedule(layout, rank, device, {"causal": True})
+    steps = _ring.schedule(layout, rank, device, {"causal": True, "sm_margin": sm_margin})
 
     def held(x: Tensor, holder: int) -> Tensor:
         return x[0, layout.positions(holder).to(device)]
@@ -54,6 +54,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--rank", type=int, help="the one to time; default: the middle one")
+    parser.add_argument(
+        "--sm-margin", type=int, default=_ring.SM_MARGIN, help="default: %(default)s"
+    )
     given = parser.parse_args(arguments)
     for name in sizes:
         if getattr(given, name.replace("-", "_")) < 1:
@@ -72,7 +75,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for heads in (given.heads, given.kv_heads, given.kv_heads)
     )
     whole, layout = Inputs(q, k, v), Zigzag.of([0, given.tokens], given.ranks)
-    sharded = one_rank(whole, layout, rank)
+    sharded = one_rank(whole, layout, rank, given.sm_margin)
     if problem := fault(sharded(whole), whole, layout.positions(rank)):
         raise SystemExit(problem)
     entries = {

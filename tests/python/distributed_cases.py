@@ -43,8 +43,10 @@ def matches_one_process(strategy, causal, rows=(2, 64), documents=None, group=No
         [shard(x, **where) for x in inputs],
         shard(dout, **where),
     )
-    ours = [unshard(x, **where) for x in ours]
+    assert_matches_the_whole([unshard(x, **where) for x in ours], inputs, dout, bounds, **options)
 
+
+def assert_matches_the_whole(ours, inputs, dout, bounds, **options):
     def whole(*inputs):
         return reference(*inputs, cu_seqlens_q=bounds, cu_seqlens_k=bounds, **options)[0]
 
@@ -151,7 +153,8 @@ def transfers_overlap_the_kernels():
         with_gradients(partial(attention, strategy="ring"), inputs, inputs[0])
     ranks = dist.get_world_size()
     forward = "K" + "sKw" * (ranks - 1) + "K"  # The first call only checks the arguments.
-    assert "".join(events) == forward + "sBs" + "wsBws" * (ranks - 2) + "wBws" + "w"
+    backward = "sBs" + "wsBws" * (ranks - 2) + "wBws" + "w"
+    assert "".join(events) == forward + backward * (1 if ranks == 2 else 2)
 
 
 @case
@@ -177,7 +180,7 @@ def causal_work_is_balanced():
 
 @case
 def memory_follows_the_shard():
-    """One bound, in shards of q, holds at every size of group."""
+    """The peak, in shards of q."""
     real = dist.all_to_all_single
 
     def on_copies(result, x, *arguments):
@@ -197,7 +200,7 @@ def memory_follows_the_shard():
         events = [each for each in profile.kineto_results.events() if each.name() == "[memory]"]
         events.sort(key=lambda each: each.start_ns())
         peaks[strategy] = max(accumulate(each.nbytes() for each in events)) / inputs[0].nbytes
-    assert all(4 <= peak < 16 for peak in peaks.values()), peaks
+    return peaks
 
 
 @case
@@ -234,6 +237,7 @@ def bad_calls_raise_on_every_rank():
         (attention, usual, {"causal": True}, "agree about causal"),
         (attention, usual, {"scale": 0.5}, "agree about scale"),
         (attention, usual, {"strategy": "all_to_all"}, "agree about strategy"),
+        (attention, usual, {"sm_margin": -1}, "sm_margin"),
         (attention, usual, {"strategy": "tree"}, "strategy must be"),
         (attention, usual, {"q": q[:, :, :2]}, "agree about q's heads"),
         (attention, usual, {"q": q[:, :, :3]}, "heads"),
@@ -260,7 +264,7 @@ def bad_calls_raise_on_every_rank():
 
 
 def run_rank(rank, ranks, folder):
-    """Writes each case's traceback, or the empty string."""
+    """Writes each case's traceback or the empty string, and what the case returned."""
     torch.set_num_threads(1)
     store = dist.FileStore(str(Path(folder, "store")), ranks)
     dist.init_process_group(
@@ -270,10 +274,9 @@ def run_rank(rank, ranks, folder):
     for name, run in CASES.items():
         torch.manual_seed(0)
         try:
-            run()
-            results[name] = ""
+            results[name] = "", run()
         except (Exception, pytest.fail.Exception):
-            results[name] = traceback.format_exc()
+            results[name] = traceback.format_exc(), None
         Path(folder, f"{rank}.json").write_text(json.dumps(results))
         dist.barrier()
     dist.destroy_process_group()

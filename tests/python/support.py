@@ -1,6 +1,7 @@
 """Inputs, and the comparison with float64, that the tests share."""
 
 import os
+import re
 import subprocess
 import sys
 from functools import cache
@@ -155,6 +156,10 @@ def check_call(q, k, v, **options):
     return out, lse
 
 
+def documented_examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+
+
 def start_python(code, **environment):
     """A new interpreter that runs `code`, and can import what the tests can."""
     path = os.pathsep.join(filter(None, [str(ROOT), str(Path(__file__).parent), *sys.path]))
@@ -171,3 +176,11 @@ def output_of(process):
     output, errors = process.communicate()
     assert process.returncode == 0, errors
     return output.strip()
+
+
+def pass_in_new_process(file_name, **environment):
+    """Runs a file of tests whose imports must stay out of this process."""
+    arguments = ["-q", "-p", "no:cacheprovider", str(Path(__file__).with_name(file_name))]
+    process = start_python(f"import sys, pytest; sys.exit(pytest.main({arguments}))", **environment)
+    output, errors = process.communicate()
+    assert process.returncode == 0, output + errors

@@ -3,25 +3,21 @@
 Paddle stays out of this process, because importing it installs its own signal handlers.
 """
 
-import re
 from importlib.util import find_spec
 
 import pytest
 
-from support import ROOT, output_of, start_python
+from support import documented_examples, output_of, pass_in_new_process, start_python
 
 pytestmark = pytest.mark.skipif(not find_spec("paddle"), reason="paddlepaddle is not installed")
 
 
 def test_the_cases():
-    arguments = ["-q", "-p", "no:cacheprovider", str(ROOT / "tests/python/paddle_cases.py")]
-    process = start_python(f"import sys, pytest; sys.exit(pytest.main({arguments}))")
-    output, errors = process.communicate()
-    assert process.returncode == 0, output + errors
+    pass_in_new_process("paddle_cases.py")
 
 
 def test_the_documented_example_imports_no_torch_and_patches_nothing():
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/paddle.md").read_text(), re.S)
+    (example,) = documented_examples("paddle.md")
     process = start_python(f"""
 import sys, onepass
 assert not {{"paddle", "torch"}} & set(sys.modules)

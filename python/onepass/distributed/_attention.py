@@ -58,6 +58,7 @@ def attention(
     strategy: Strategy | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    sm_margin: int = _ring.SM_MARGIN,
 ) -> Tensor:
     """This rank's shard of self-attention over the whole sequence, with gradients.
 
@@ -74,6 +75,7 @@ def attention(
         strategy: "ring" or "all_to_all". By default it is chosen from the heads and the ranks.
         scale: As in `onepass.attention`.
         softcap: Likewise.
+        sm_margin: The multiprocessors that the ring's kernels leave free for its transfers.
 
     Raises:
         ValueError: The ranks disagree, or another rank's arguments break a rule. That rank raises
@@ -84,7 +86,8 @@ def attention(
         bounds = host_boundaries(cu_seqlens)
         q, k, v = _as_batches(q, k, v, packed=bounds is not None)
         # A call with no tokens applies every other rule, and shows the type that autocast wants.
-        dtype = onepass.attention(q[:, :0], k[:, :0], v[:, :0], **options).dtype
+        nothing = (x[:, :0] for x in (q, k, v))
+        dtype = onepass.attention(*nothing, sm_margin=sm_margin, **options).dtype
         strategy = choose_strategy(strategy, q.shape[2], k.shape[2], rank_and_size(group)[1])
         batch, call.tokens = q.shape[:2]
         call.terms |= options | {"cu_seqlens": bounds, "the batch size": batch}
@@ -96,5 +99,7 @@ def attention(
     # A dense batch is packed too, with a document for each entry.
     layout = Zigzag.of_shards(call.tokens_by_rank, bounds).repeated(batch)
     q, k, v = (x.to(dtype).flatten(0, 1) for x in (q, k, v))
+    if strategy == "ring" and layout.ranks > 1:
+        options["sm_margin"] = sm_margin
     out = _STRATEGIES[strategy](q, k, v, layout, group, options)
     return out.unflatten(0, (batch, call.tokens)) if bounds is None else out

@@ -17,6 +17,7 @@ from onepass.distributed._agreement import Group
 from onepass.distributed._zigzag import Zigzag, starts_of
 
 Options = dict[str, Any]
+SM_MARGIN = 4  # The default.
 _KEYS_TAG, _GRADIENTS_TAG = 0, 2  # Each takes two tags: k's and v's.
 
 
@@ -110,6 +111,48 @@ def forward(
     return out.to(q.dtype), lse
 
 
+def _gradients(
+    dout: Tensor, q: Tensor, own_k: Tensor, own_v: Tensor, out: Tensor, lse: Tensor,
+    steps: Sequence[Step], group: Group,
+) -> list[Tensor]:  # fmt: skip
+    """The float32 sums of dk and dv follow their keys a step behind, and end at their owner."""
+    dq = torch.zeros_like(q, dtype=torch.float32)
+    visits, sums = _visits(own_k, own_v, steps, group), None
+    for (k, v), step, following in zip(visits, steps, [*steps[1:], steps[0]], strict=True):
+        shares = onepass.attention_backward(dout, q, k, v, out, lse, **step.options)
+        dq += shares[0]
+        if sums is None:
+            dk, dv = shares[1].float(), shares[2].float()
+        else:
+            dk, dv = sums.wait()
+            dk += shares[1]
+            dv += shares[2]
+        sums = _Transfer((dk, dv), following.tokens, group, _GRADIENTS_TAG)
+        del shares  # Or it would outlive the allocation of the next step's.
+    assert sums is not None
+    return [each.to(q.dtype) for each in (dq, *sums.wait())]
+
+
+def backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, steps: Sequence[Step],
+    group: Group,
+) -> list[Tensor]:  # fmt: skip
+    """Beyond two ranks, one visitor arrives while another is still in use.
+
+    Half of the heads then go round at a time, which more than pays for that visitor's memory.
+    """
+    kv_heads, heads = k.shape[1], q.shape[1]
+    if len(steps) == 2 or kv_heads == 1:
+        return _gradients(dout, q, k, v, out, lse, steps, group)
+    kv_cut = kv_heads // 2
+    cut = kv_cut * heads // kv_heads
+    halves = [
+        _gradients(dout[:, h], q[:, h], k[:, kv], v[:, kv], out[:, h], lse[h], steps, group)
+        for h, kv in ((slice(cut), slice(kv_cut)), (slice(cut, None), slice(kv_cut, None)))
+    ]
+    return [torch.cat(pair, dim=1) for pair in zip(*halves, strict=True)]
+
+
 class _Ring(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -123,24 +166,8 @@ class _Ring(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(context: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        """The float32 sums of dk and dv follow their keys a step behind, and end at their owner."""
-        q, own_k, own_v, out, lse = context.saved_tensors
-        steps, group = context.steps, context.group
-        dq = torch.zeros_like(q, dtype=torch.float32)
-        visits, sums = _visits(own_k, own_v, steps, group), None
-        for (k, v), step, following in zip(visits, steps, [*steps[1:], steps[0]], strict=True):
-            shares = onepass.attention_backward(dout, q, k, v, out, lse, **step.options)
-            dq += shares[0]
-            if sums is None:
-                dk, dv = shares[1].float(), shares[2].float()
-            else:
-                dk, dv = sums.wait()
-                dk += shares[1]
-                dv += shares[2]
-            sums = _Transfer((dk, dv), following.tokens, group, _GRADIENTS_TAG)
-            del shares  # Or it would outlive the allocation of the next step's.
-        assert sums is not None
-        return *(each.to(q.dtype) for each in (dq, *sums.wait())), None, None
+        q, k, v, out, lse = context.saved_tensors
+        return *backward(dout, q, k, v, out, lse, context.steps, context.group), None, None
 
 
 _attend: Callable[..., Tensor] = _Ring.apply
