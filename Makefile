@@ -27,7 +27,7 @@ test-cpp: .venv/has-test
 	"$(BIN)/cmake" --build --preset release --parallel $(JOBS)
 	"$(BIN)/ctest" --preset release --parallel $(JOBS)
 
-test-python: .venv/has-onepass .venv/has-test
+test-python: .venv/has-onepass .venv/has-test .venv/has-vllm
 	"$(BIN)/python" -m pytest $(ARGS)
 
 lint: .venv/has-onepass .venv/has-lint
@@ -47,6 +47,12 @@ clean:
 .venv/has-onepass: .venv/created $(SOURCES)
 	@echo "Building onepass, which takes about a minute"
 	$(INSTALL) .
+	touch $@
+
+# It has a folder of its own, so that pip does not hold the rest to its requirements.
+.venv/has-vllm: .venv/has-test .venv/has-vllm-imports
+	$(INSTALL) --no-deps --no-compile --only-binary :all: --upgrade --target .venv/vllm \
+	  'vllm==0.36.0; python_version >= "3.11" and sys_platform == "linux"'
 	touch $@
 
 # One of pyproject.toml's dependency groups.
