@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "conformance/random.hpp"
+#include "conformance/variant.hpp"
 #include "onepass/problem.hpp"
 
 namespace onepass::conformance {
@@ -163,10 +164,13 @@ struct Case {
   bool exact = false;                  ///< out is known to be representable, and must be hit.
   std::optional<BadLengths> bad_lengths;
   std::optional<Backward> backward;
+  Variant variant;
 
   // `Cases::add` fills these in.
   std::string name;
   DType dtype = DType::kBFloat16;
+
+  [[nodiscard]] bool has_bad_indices() const { return bad_lengths || variant.bad_indices; }
 };
 
 constexpr Mask kCausal{.causal = true};
@@ -203,7 +207,8 @@ void add_feature_cases(Cases& cases);
 void add_extreme_cases(Cases& cases);
 void add_random_cases(Cases& cases);
 void add_backward_cases(Cases& cases);
-// The names of all cases with a cache start with "serving/".
+void add_variant_cases(Cases& cases);
+// The names of the other cases with a cache start with "serving/".
 void add_cache_cases(Cases& cases);
 void add_serving_cases(Cases& cases);
 void add_plan_cases(Cases& cases);

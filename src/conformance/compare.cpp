@@ -130,8 +130,8 @@ class Comparison {
         const double tanh = std::abs(std::tanh(scale * expected.products[key] / cap));
         error = error * (1 - tanh * tanh) + strictness_.tanh_error * cap * tanh;
       }
-      score_error += probability * (error + kSumError * std::abs(expected.biases[key]));
-      const double term = probability * keys[key].largest_value;
+      score_error += probability * (error + kSumError * expected.addends[key]);
+      const double term = expected.weights[key] * keys[key].largest_value;
       value_size += term;
       value_squares += term * term;
     }

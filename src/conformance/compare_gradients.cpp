@@ -3,16 +3,18 @@
 // - scores and sums in float32;
 // - weights rounded to the input type, with errors that do not conspire;
 // - rounding the result.
-// A row with no terms must be exactly zero.
+// An entry of dbias is such a sum too. A sum with no terms must be exactly zero.
 #include "conformance/compare_gradients.hpp"
 
 #include <algorithm>
 #include <cmath>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "conformance/faults.hpp"
 #include "conformance/reference_gradients.hpp"
+#include "conformance/tensors.hpp"
 #include "core/errors.hpp"
 
 namespace onepass::conformance {
@@ -133,7 +135,7 @@ class GradientComparison {
     for (Index sequence = 0; sequence < sequences_of(forward_); ++sequence) {
       for (Index kv_head = 0; kv_head < heads_of(forward_.k); ++kv_head) examine(sequence, kv_head);
     }
-    return dq_.finish() + dk_.finish() + dv_.finish() + faults_in_dsinks();
+    return dq_.finish() + dk_.finish() + dv_.finish() + faults_in_dsinks() + faults_in_dbias();
   }
 
  private:
@@ -149,6 +151,11 @@ class GradientComparison {
     double bound = 0;
   };
 
+  struct BiasGradient {
+    double expected = 0;
+    Allowance allowance;
+  };
+
   void examine(Index sequence, Index kv_head) {
     PlainGradients reference(problem_, sequence, kv_head);
     std::vector<Key> keys;
@@ -162,7 +169,8 @@ class GradientComparison {
       for (Index head = kv_head * group; head < (kv_head + 1) * group; ++head) {
         const Place place = reference.queries().place(token, head);
         const PlainGradients::Row& row = reference.add_row(token, head);
-        dq_.check({place, sequence, token}, row.dq, allow(place, row, keys));
+        const Location location{place, sequence, token};
+        dq_.check(location, row.dq, allow(location, row, keys));
       }
     }
     for (Index key = 0; key < reference.keys().length; ++key) {
@@ -173,7 +181,9 @@ class GradientComparison {
   }
 
   /// Returns what the row's dq is allowed, and adds the row's part to the other gradients'.
-  Allowance allow(Place place, const PlainGradients::Row& row, std::vector<Key>& keys) {
+  Allowance allow(const Location& location, const PlainGradients::Row& row,
+                  std::vector<Key>& keys) {
+    const Place place = location.place;
     const Magnitude q = magnitude_of(row_of(forward_.q, place));
     const Magnitude dout = magnitude_of(row_of(problem_.dout, place));
     const double delta_error =
@@ -198,21 +208,58 @@ class GradientComparison {
       const double slope = 1 - tanh * tanh;
       const double tanh_error =
           cap > 0 ? strictness_.tanh_error * tanh + slope * product_error / cap : 0;
-      const double score_error = (cap > 0 ? cap * tanh_error : product_error) +
-                                 kSumError * std::abs(pair.bias) + exp_error;
-      key.dv.add({unit * pair.probability + least, pair.probability * score_error}, dout);
+      const double capped_error = cap > 0 ? cap * tanh_error : product_error;
+      const double score_error = capped_error + kSumError * pair.addends + exp_error;
+      const double kept = pair.kept * pair.probability;
+      key.dv.add({unit * kept + least, kept * score_error}, dout);
 
       const double dscore_error =
           std::abs(pair.dscore) * score_error +
-          pair.probability * (kSumError * dout.norm * key.v.norm + delta_error);
+          pair.probability * (kSumError * pair.kept * dout.norm * key.v.norm + delta_error);
+      if (problem_.dbias) add_to_dbias(location, pair, dscore_error);
+      const double derivative_error =
+          forward_.score_function.body.empty() ? 0 : capped_error + kSumError;
       const WeightError weight{
           .rounding = unit * std::abs(pair.dproduct) + least * (1 + scale),
           .systematic =
-              scale * (dscore_error * slope + std::abs(pair.dscore) * 2 * tanh * tanh_error)};
+              scale * (dscore_error * slope +
+                       std::abs(pair.dscore) * (2 * tanh * tanh_error + derivative_error))};
       dq.add(weight, key.k);
       key.dk.add(weight, q);
     }
     return dq;
+  }
+
+  void add_to_dbias(const Location& row, const PlainGradients::Pair& pair, double dscore_error) {
+    const Tensor dbias = problem_.dbias.value_or(Tensor{});
+    const double unit = std::max(roundoff(forward_.q.dtype), roundoff(dbias.dtype));
+    const double least = std::max(underflow(forward_.q.dtype), underflow(dbias.dtype));
+    BiasGradient& entry =
+        dbias_[table_offset_of(dbias, {row.sequence, row.place.head, row.token, pair.key})];
+    entry.expected += pair.dscore;
+    entry.allowance.add({unit * std::abs(pair.dscore) + least, dscore_error}, {.largest = 1});
+  }
+
+  [[nodiscard]] std::string faults_in_dbias() const {
+    if (!problem_.dbias) return {};
+    const Tensor& dbias = *problem_.dbias;
+    const Index columns = dbias.rank > 0 ? dbias.shape[dbias.rank - 1] : 1;
+    std::string first;
+    Index entries = 0;
+    Index wrong = 0;
+    for_each_offset(dbias, [&](Index offset) {
+      const auto found = dbias_.find(offset);
+      const auto [expected, allowance] = found == dbias_.end() ? BiasGradient{} : found->second;
+      const Deviation deviation{read_float(dbias.data, dbias.dtype, offset), expected};
+      const double bound = allowance.bound({expected}, dbias.dtype);
+      if (deviation.error() > bound && wrong++ == 0) {
+        first = concat("dbias: error ", deviation.error(), " exceeds ", bound, " at row ",
+                       entries / columns, " of all, key ", entries % columns, " (got ",
+                       deviation.actual, ", expected ", expected, "). ");
+      }
+      ++entries;
+    });
+    return wrong == 0 ? "" : concat(first, wrong, " of ", entries, " entries are wrong. ");
   }
 
   [[nodiscard]] std::string faults_in_dsinks() const {
@@ -234,6 +281,7 @@ class GradientComparison {
   Findings dk_;
   Findings dv_;
   std::vector<SinkGradient> dsinks_;
+  std::unordered_map<Index, BiasGradient> dbias_;  ///< By offset.
 };
 
 }  // namespace

@@ -111,6 +111,7 @@ Fixture::Fixture(const Case& description) : case_(description), random_(seed_of(
   add_score_options();
   spoil_unused_pages();
   if (case_.bad_lengths) spoil_lengths(*case_.bad_lengths);
+  add_variant();
   add_plan();
   if (case_.batch_invariant) add_retellings();
   if (backward && case_.backward) complete_backward(*backward, case_.backward->merged);
@@ -119,7 +120,8 @@ Fixture::Fixture(const Case& description) : case_(description), random_(seed_of(
 std::vector<Tensor*> Fixture::tensors_of(Problem& problem) {
   CacheLayout& cache = problem.cache;
   Quantization& scales = problem.quantization;
-  std::vector<Tensor*> tensors{&problem.q, &problem.k, &problem.v, &problem.out};
+  std::vector<Tensor*> tensors = variant_tensors_of(problem);
+  tensors.insert(tensors.end(), {&problem.q, &problem.k, &problem.v, &problem.out});
   for (std::optional<Tensor>* optional :
        {&problem.lse, &problem.cu_seqlens_q, &problem.cu_seqlens_k, &problem.seqused_q,
         &problem.seqused_k, &cache.page_table, &cache.batch_indices, &cache.left_padding,
@@ -141,6 +143,7 @@ void Fixture::poison_outputs() {
   if (backward) {
     for (const Tensor* gradient : {&backward->dq, &backward->dk, &backward->dv}) poison(*gradient);
     if (backward->dsinks) poison(*backward->dsinks);
+    if (backward->dbias) poison(*backward->dbias);
     return;
   }
   poison(problem.out);

@@ -47,9 +47,10 @@ class Fixture {
   std::optional<Problem> planning;  ///< `make_plan` must get it before the others run.
   std::vector<Retelling> retellings;
   std::optional<BackwardProblem> backward;  ///< If there is one, it runs in the place of `problem`.
+  std::optional<Tensor> tiles;              ///< For the mask of a run that prepares them.
   std::vector<Buffer> buffers;
 
-  /// Every tensor that `problem` has.
+  /// Every tensor that `problem` has, but for those of its functions.
   static std::vector<Tensor*> tensors_of(Problem& problem);
   static std::vector<Tensor*> tensors_of(BackwardProblem& problem);
 
@@ -74,6 +75,12 @@ class Fixture {
   void add_gradients(const Backward& description);
   void complete_backward(BackwardProblem& gradients, bool merged);
 
+  // These are in fixture_variant.cpp.
+  static std::vector<Tensor*> variant_tensors_of(Problem& problem);
+  Tensor empty_table(const char* name, const Contents& contents);
+  Tensor filled_table(const Contents& contents);
+  void add_variant();
+
   // These are in fixture_cache.cpp.
   /// Where the keys go. The numbers leave out the start of a far tensor.
   struct Placement {
@@ -97,6 +104,8 @@ class Fixture {
 
   const Case& case_;
   Random random_;
+  std::vector<NamedTensor> mask_tensors_;
+  std::vector<NamedTensor> score_tensors_;
 };
 
 }  // namespace onepass::conformance

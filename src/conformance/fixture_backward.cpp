@@ -32,6 +32,7 @@ std::vector<Tensor*> Fixture::tensors_of(BackwardProblem& problem) {
   tensors.insert(tensors.end(), {&problem.dout, &problem.dq, &problem.dk, &problem.dv});
   if (problem.dlse) tensors.push_back(&*problem.dlse);
   if (problem.dsinks) tensors.push_back(&*problem.dsinks);
+  if (problem.dbias) tensors.push_back(&*problem.dbias);
   return tensors;
 }
 
@@ -55,7 +56,7 @@ void Fixture::add_gradients(const Backward& description) {
 /// The reference supplies out and lse, so that no case depends on a back end's forward pass.
 void Fixture::complete_backward(BackwardProblem& gradients, bool merged) {
   gradients.forward = problem;
-  if (case_.bad_lengths) return;
+  if (case_.has_bad_indices()) return;
   for (Index sequence = 0; sequence < sequences_of(problem); ++sequence) {
     for (Index kv_head = 0; kv_head < case_.kv_heads; ++kv_head) {
       const Operands operands(problem, sequence, kv_head);

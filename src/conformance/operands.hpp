@@ -2,9 +2,11 @@
 // shares no logic with validation, visibility, the planner or any kernel.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <limits>
 #include <optional>
 #include <vector>
@@ -56,6 +58,26 @@ inline Index integer_of(const Tensor& integers, Index index, Index column = 0) {
   const Index offset = index * integers.strides[0] + column * integers.strides[1];
   return integers.dtype == DType::kInt64 ? static_cast<const std::int64_t*>(integers.data)[offset]
                                          : static_cast<const std::int32_t*>(integers.data)[offset];
+}
+
+/// `indices` address the last axes, and are clamped to the shape. So an axis that the table lacks,
+/// or that has one entry, broadcasts.
+inline Index table_offset_of(const Tensor& table, std::initializer_list<Index> indices) {
+  Index offset = 0;
+  for (Index axis = table.rank - std::ssize(indices); const Index index : indices) {
+    if (axis >= 0)
+      offset += std::clamp<Index>(index, 0, table.shape[axis] - 1) * table.strides[axis];
+    ++axis;
+  }
+  return offset;
+}
+
+inline double entry_of(const Tensor& table, std::initializer_list<Index> indices) {
+  const Index offset = table_offset_of(table, indices);
+  if (is_float(table.dtype)) return read_float(table.data, table.dtype, offset);
+  if (table.dtype == DType::kBool) return *address_of(table, offset) == std::byte{0} ? 0 : 1;
+  if (table.dtype == DType::kInt32) return static_cast<const std::int32_t*>(table.data)[offset];
+  return static_cast<double>(static_cast<const std::int64_t*>(table.data)[offset]);
 }
 
 inline float per_head(const Tensor& numbers, Index sequence, Index head) {

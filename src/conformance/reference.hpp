@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "conformance/operands.hpp"
+#include "conformance/row_rules.hpp"
 #include "core/elements.hpp"
 #include "onepass/problem.hpp"
 
@@ -30,7 +31,9 @@ struct InputPrecision {
   [[nodiscard]] float round(float value) const {
     if (dtype == DType::kFloat32) return value;
     const int dropped = dtype == DType::kBFloat16 ? 16 : 13;
-    return float_from_bits(round_off(std::bit_cast<std::uint32_t>(value), dropped) << dropped);
+    const float rounded =
+        float_from_bits(round_off(std::bit_cast<std::uint32_t>(value), dropped) << dropped);
+    return std::isinf(rounded) ? value : rounded;
   }
 };
 
@@ -42,8 +45,9 @@ class PlainAttention {
 
   struct Row {
     std::vector<Real> products;       ///< q · k + qv · v, for each key.
-    std::vector<Real> biases;         ///< ALiBi's term, for each key.
+    std::vector<Real> addends;        ///< The sizes of what is added to each key's score.
     std::vector<Real> probabilities;  ///< For each key.
+    std::vector<Real> weights;        ///< The same after dropout.
     std::vector<Real> out;
     Real lse = 0;
   };
@@ -70,11 +74,16 @@ class PlainAttention {
     for (Index dim = 0; const double element : operands_.query(query, head)) {
       add_multiple(row_.products, static_cast<Real>(element), k_, dim++);
     }
-    score(query, head);
+    const RowRules rules(operands_, query, head);
+    score(query, head, rules);
     softmax(static_cast<Real>(sink_of(problem_, head)));
     row_.out.assign(operands_.value_dims(), 0);
+    row_.weights = row_.probabilities;
     for (Index key = 0; key < keys_; ++key) {
-      add_multiple(row_.out, row_.probabilities[key], v_, key);
+      Real& weight = row_.weights[key];
+      if (weight == 0) continue;
+      weight = precision_.round(weight * static_cast<Real>(rules.kept(key)));
+      add_multiple(row_.out, weight, v_, key);
     }
     for (Real& element : row_.out) element = precision_.round(element);
     return row_;
@@ -91,21 +100,24 @@ class PlainAttention {
     for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += factor * terms[i];
   }
 
-  void score(Index query, Index head) {
+  void score(Index query, Index head, const RowRules& rules) {
     const Index position = operands_.query_position(query);
     const auto scale = static_cast<Real>(scale_of(problem_));
     const Real cap = problem_.softcap;
     const Real slope =
         problem_.alibi_slopes ? per_head(*problem_.alibi_slopes, operands_.index(), head) : 0;
     scores_.assign(keys_, kHidden);
-    row_.biases.assign(keys_, 0);
+    row_.addends.assign(keys_, 0);
     for (Index key = 0; key < keys_; ++key) {
-      const Index key_position = operands_.key_position(key);
-      if (!sees(problem_.mask, position, key_position)) continue;
+      if (!rules.sees(key)) continue;
       Real score = precision_.round(scale * precision_.round(row_.products[key]));
       if (cap > 0) score = precision_.round(cap * precision_.round(std::tanh(score / cap)));
-      row_.biases[key] = -slope * static_cast<Real>(std::abs(position - key_position));
-      scores_[key] = precision_.round(score + row_.biases[key]);
+      const Real changed = precision_.round(static_cast<Real>(rules.changed(score, key)));
+      const Real alibi =
+          -slope * static_cast<Real>(std::abs(position - operands_.key_position(key)));
+      const auto bias = static_cast<Real>(rules.bias(key));
+      row_.addends[key] = std::abs(changed - score) + std::abs(alibi) + std::abs(bias);
+      scores_[key] = precision_.round(changed + alibi + bias);
     }
   }
 

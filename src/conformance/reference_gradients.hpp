@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "conformance/operands.hpp"
+#include "conformance/row_rules.hpp"
 #include "onepass/backward.hpp"
 
 namespace onepass::conformance {
@@ -35,8 +36,10 @@ class PlainGradients {
   /// A query and one key that it sees.
   struct Pair {
     Index key = 0;
-    double tanh = 0;  ///< Of the softcap.
-    double bias = 0;
+    double tanh = 0;        ///< Of the softcap.
+    double addends = 0;     ///< The sizes of what is added to the score.
+    double derivative = 1;  ///< Of the score function.
+    double kept = 1;        ///< Dropout's factor.
     double probability = 0;
     double dscore = 0;
     double dproduct = 0;  ///< The gradient of q · k.
@@ -87,18 +90,26 @@ class PlainGradients {
     const double cap = forward_.softcap;
     const double slope =
         forward_.alibi_slopes ? per_head(*forward_.alibi_slopes, layout_.index(), head) : 0;
+    const RowRules rules(layout_, query, head);
     for (Index key = 0; key < keys().length; ++key) {
-      if (!sees(forward_.mask, position, key)) continue;
+      if (!rules.sees(key)) continue;
       const double scaled = scale * dot(q, k_[key]);
+      const double tanh = cap > 0 ? std::tanh(scaled / cap) : 0;
+      const double capped = cap > 0 ? cap * tanh : scaled;
+      const double changed = rules.changed(capped, key);
+      const double alibi = -slope * static_cast<double>(std::abs(position - key));
+      const double bias = rules.bias(key);
       Pair pair{.key = key,
-                .tanh = cap > 0 ? std::tanh(scaled / cap) : 0,
-                .bias = -slope * static_cast<double>(std::abs(position - key))};
-      pair.probability = probability_of((cap > 0 ? cap * pair.tanh : scaled) + pair.bias);
-      pair.dscore = pair.probability * (dot(dout, v_[key]) - row_.delta);
-      pair.dproduct = pair.dscore * (1 - pair.tanh * pair.tanh) * scale;
+                .tanh = tanh,
+                .addends = std::abs(changed - capped) + std::abs(alibi) + std::abs(bias),
+                .derivative = rules.derivative(capped, key),
+                .kept = rules.kept(key),
+                .probability = probability_of(changed + alibi + bias)};
+      pair.dscore = pair.probability * (pair.kept * dot(dout, v_[key]) - row_.delta);
+      pair.dproduct = pair.dscore * pair.derivative * (1 - pair.tanh * pair.tanh) * scale;
       add_multiple(row_.dq, pair.dproduct, k_[key]);
       add_multiple(dk_[key], pair.dproduct, q);
-      add_multiple(dv_[key], pair.probability, dout);
+      add_multiple(dv_[key], pair.kept * pair.probability, dout);
       row_.pairs.push_back(pair);
     }
     return row_;

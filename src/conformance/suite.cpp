@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <functional>
+#include <list>
 #include <memory>
 #include <new>
 #include <utility>
@@ -46,20 +47,26 @@ class Trial {
 
   /// Empty if the case passes.
   std::string faults() {
+    if (case_.variant.needs_cpu && device_.kind != DeviceKind::kCpu) {
+      fail(ErrorCode::kUnsupported, "on a GPU, a hidden key's v must be finite");
+    }
     upload();  // Validation reads lengths that are on the CPU.
-    if (case_.bad_lengths && device_.kind == DeviceKind::kCpu) return faults_in_refusal();
+    if (case_.has_bad_indices() && device_.kind == DeviceKind::kCpu) return faults_in_refusal();
     const Launches whole = whole_case();
     std::vector<Launches> retellings;
     retellings.reserve(fixture_.retellings.size());
     for (const auto& each : fixture_.retellings) retellings.push_back(calls_for(each.pieces));
+    const Launches prepared = fixture_.tiles ? whole_case(fixture_.tiles) : Launches{};
     add_workspace();
     std::string faults = fixture_.planning ? faults_in_planning(*fixture_.planning) : "";
+    if (fixture_.tiles) faults += faults_in_preparing(*fixture_.tiles);
     const Snapshot inputs = fixture_.buffers;
 
     execute(whole);
-    // Lengths on a GPU cannot be refused, nor can a wrong plan. Then out is unspecified, but
-    // nothing else may change.
-    if (!case_.bad_lengths && case_.plan != Planning::kStale && case_.plan != Planning::kGarbage) {
+    // Indices on a GPU cannot be refused, nor can a wrong plan or wrong tiles. Then out is
+    // unspecified, but nothing else may change.
+    if (!case_.has_bad_indices() && !case_.variant.garbage_tiles &&
+        case_.plan != Planning::kStale && case_.plan != Planning::kGarbage) {
       Strictness strictness{.exact = case_.exact};
       if (device_.kind == DeviceKind::kCuda) strictness.tanh_error = 0x1p-11;  // tanh.approx
       faults += fixture_.backward ? compare_gradients(*fixture_.backward, strictness)
@@ -71,6 +78,7 @@ class Trial {
         faults += labelled(name + " differs at ", first_difference(first_run, fixture_.buffers));
       };
       repeat("A second run", whole);
+      if (fixture_.tiles) repeat("A run with prepared tiles", prepared);
       for (std::size_t i = 0; i < retellings.size(); ++i) {
         repeat(fixture_.retellings[i].name, retellings[i]);
       }
@@ -93,23 +101,36 @@ class Trial {
       download();
       return labelled("A refused call changed ", first_difference(inputs, fixture_.buffers));
     }
-    return "The bad lengths were not refused.";
+    return "The bad indices were not refused.";
+  }
+
+  /// `fill` writes `words`, which have a buffer of their own, and must change nothing else.
+  std::string strays_beside(const Tensor& words, const std::function<void()>& fill) {
+    Snapshot expected = fixture_.buffers;
+    upload();
+    fill();
+    download();
+    std::memcpy(&expected[buffer_of(words)].bytes[Buffer::kGuardBytes], words.data,
+                words.shape[0] * sizeof(int));
+    return first_difference(expected, fixture_.buffers);
+  }
+
+  /// They are made for a layer that has no window.
+  std::string faults_in_preparing(const Tensor& tiles) {
+    Problem layer = fixture_.problem;
+    layer.mask.tiles = tiles;
+    layer.mask.window_left = layer.mask.window_right = -1;
+    const Call call = validate(on_device(layer));
+    const auto make = [&] { backend_.make_mask_tiles(call, {}); };
+    return call.empty() ? "" : labelled("Making tiles changed ", strays_beside(tiles, make));
   }
 
   std::string faults_in_planning(const Problem& planning) {
     const Call call = validate(on_device(planning));
     if (call.empty()) return {};
     const Tensor words = planning.plan.value_or(Tensor{});
-    Snapshot expected = fixture_.buffers;
-    upload();
-    backend_.make_plan(call, {});
-    download();
-    // The plan has a buffer of its own, in which only the guard bands must stay as they were.
-    const std::size_t index = buffer_of(words);
-    std::memcpy(&expected[index].bytes[Buffer::kGuardBytes], words.data,
-                words.shape[0] * sizeof(int));
     std::string faults =
-        labelled("Planning changed ", first_difference(expected, fixture_.buffers));
+        labelled("Planning changed ", strays_beside(words, [&] { backend_.make_plan(call, {}); }));
     if (case_.plan == Planning::kStale || case_.bad_lengths) return faults;
 
     const int batch = call.batch.size;
@@ -140,15 +161,35 @@ class Trial {
     return std::ranges::find_if(fixture_.buffers, holds) - fixture_.buffers.begin();
   }
 
-  template <typename AnyProblem>
-  [[nodiscard]] AnyProblem on_device(AnyProblem problem) const {
-    for (Tensor* tensor : Fixture::tensors_of(problem)) {
-      const std::size_t index = buffer_of(*tensor);
-      tensor->data =
-          mirrors_[index].get() + (address_of(*tensor, 0) - fixture_.buffers[index].bytes.data());
-      tensor->device = device_;
+  void move_to_device(Tensor& tensor) const {
+    const std::size_t index = buffer_of(tensor);
+    tensor.data =
+        mirrors_[index].get() + (address_of(tensor, 0) - fixture_.buffers[index].bytes.data());
+    tensor.device = device_;
+  }
+
+  Problem& on_device(const Problem& problem) {
+    Problem& moved = kept({.forward = problem}).forward;
+    for (Tensor* tensor : Fixture::tensors_of(moved)) move_to_device(*tensor);
+    return moved;
+  }
+
+  BackwardProblem& on_device(const BackwardProblem& problem) {
+    BackwardProblem& moved = kept(problem);
+    for (Tensor* tensor : Fixture::tensors_of(moved)) move_to_device(*tensor);
+    return moved;
+  }
+
+  /// A lasting copy, whose functions' tensors are on the device.
+  BackwardProblem& kept(const BackwardProblem& problem) {
+    BackwardProblem& copy = moved_problems_.emplace_back(problem);
+    for (Function* function : {&copy.forward.mask.function, &copy.forward.score_function}) {
+      auto& tensors =
+          moved_tensors_.emplace_back(function->tensors.begin(), function->tensors.end());
+      for (NamedTensor& named : tensors) move_to_device(named.tensor);
+      function->tensors = tensors;
     }
-    return problem;
+    return copy;
   }
 
   /// Also notes the workspace that they need.
@@ -163,11 +204,14 @@ class Trial {
     return calls;
   }
 
-  Launches whole_case() {
-    if (!fixture_.backward) return calls_for({fixture_.problem});
-    const BackwardCall call = validate(on_device(*fixture_.backward));
+  Launches whole_case(const std::optional<Tensor>& tiles = {}) {
+    BackwardProblem problem =
+        fixture_.backward.value_or(BackwardProblem{.forward = fixture_.problem});
+    if (tiles) problem.forward.mask.tiles = tiles;
+    if (!fixture_.backward) return calls_for({problem.forward});
+    const BackwardCall call = validate(on_device(problem));
     if (call.empty()) return {};
-    workspace_bytes_ = backend_.backward_workspace_bytes(call);
+    workspace_bytes_ = std::max(workspace_bytes_, backend_.backward_workspace_bytes(call));
     return {[this, call] { backend_.backward(call, {.workspace = workspace_}); }};
   }
 
@@ -205,6 +249,9 @@ class Trial {
   Device device_;
   Fixture fixture_;
   std::vector<std::shared_ptr<std::byte>> mirrors_;  ///< The device's copy of each buffer.
+  // Calls point into these.
+  std::list<BackwardProblem> moved_problems_;
+  std::list<std::vector<NamedTensor>> moved_tensors_;
   std::size_t workspace_bytes_ = 0;
   std::span<std::byte> workspace_;
 };
@@ -220,6 +267,7 @@ Cases collect_cases() {
   add_plan_cases(cases);
   add_block_cases(cases);
   add_backward_cases(cases);
+  add_variant_cases(cases);
   return cases;
 }
 

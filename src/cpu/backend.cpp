@@ -79,6 +79,7 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::size_t workspace_bytes(const Call& /*call*/) const override { return 0; }
 
   void forward(const Call& call, const Execution& execution) const override {
+    refuse_variants(call);
     const int allowed = threads_of(execution);
     const Planner planner = plan(call, allowed);
     const Splits splits(call);
@@ -132,10 +133,15 @@ class CpuBackend final : public Backend {
   }
 
   void backward(const BackwardCall& call, const Execution& execution) const override {
+    refuse_variants(call.forward);
     cpu::backward(*backward_kernel_, call, execution);
   }
 
  private:
+  static void refuse_variants(const Call& call) {
+    if (call.is_variant()) fail(ErrorCode::kUnsupported, "the CPU takes no mask, bias or dropout");
+  }
+
   const char* instruction_set_;
   Kernel* kernel_;
   const BackwardKernel* backward_kernel_;

@@ -52,7 +52,12 @@ std::vector<Target> targets() {
 bool is_beyond_cuda(const Case& description) {
   const bool is_wide = std::max(description.head_dim, description.value_dim) > 256;
   const std::optional<DType> cache = description.cache.dtype;
-  return cache && (!is_narrow(*cache) || is_wide || description.latent);
+  return description.variant.needs_cpu ||
+         (cache && (!is_narrow(*cache) || is_wide || description.latent));
+}
+
+bool is_beyond_cpu(const Case& description) {
+  return description.name.starts_with("variant/") && !description.has_bad_indices();
 }
 
 using EveryDevice = testing::TestWithParam<Target>;
@@ -68,7 +73,7 @@ TEST_P(EveryDevice, PassesTheConformanceSuite) {
     if (is_large && target.device == Device{} && target.backend != &cpu::backend()) continue;
     const bool is_served =
         testing::Value(dtypes, testing::Contains(description.dtype)) &&
-        (target.device.kind != DeviceKind::kCuda || !is_beyond_cuda(description));
+        !(target.device == Device{} ? is_beyond_cpu : is_beyond_cuda)(description);
     const CheckResult result = run(description.name, *target.backend, target.device);
     EXPECT_EQ(result.verdict, is_served ? Verdict::kPassed : Verdict::kSkipped)
         << description.name << ": " << result.detail;
@@ -93,6 +98,7 @@ TEST(Suite, NeedsFewKindsOfGpuKernel) {
   std::set<Kind> others;
   for (const Case& each : all_cases()) {
     if (each.dtype == DType::kFloat32 || each.backward || is_beyond_cuda(each)) continue;
+    if (each.name.starts_with("variant/")) continue;
     (each.name.starts_with("serving/") ? serving : others)
         .emplace(each.dtype, each.cache.dtype, each.cache.float8_queries, each.head_dim,
                  each.value_dim, each.softcap > 0, each.alibi != Slopes::kNone, each.latent,
