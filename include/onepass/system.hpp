@@ -36,6 +36,17 @@ std::vector<BackendInfo> backends();
 /// NVIDIA's wheels. It need not exist. Call this before the first kernel is compiled.
 void add_library_folder(const std::string& path);
 
+/// The patterns that have kernels of their own.
+enum class MaskKind : int {
+  kNone,
+  kBoolean,  ///< A `BooleanMask` whose blocks have one key, or `BlocksAndColumns`.
+  kBlocks,   ///< Any other `BooleanMask`, or `BlockLists`.
+  kDocuments,
+  kPrefixLm,
+  kTree,
+  kIntervals,
+};
+
 /// All that decides which CUDA kernels an attention layer uses.
 struct LayerKind {
   DType dtype = DType::kBFloat16;
@@ -49,6 +60,15 @@ struct LayerKind {
   bool paged = false;
   bool batch_invariant = false;
   bool backward = false;  ///< Also the backward pass, if such a layer has one.
+
+  MaskKind mask = MaskKind::kNone;
+  std::optional<DType> bias_dtype;
+  bool bias_is_aligned = true;  ///< It has a row for each query, at a multiple of 16 bytes.
+  bool bias_gradient = false;
+  bool dropout = false;
+  /// Of their tensors, only the names, types and ranks matter.
+  const Function* mask_function = nullptr;
+  const Function* score_function = nullptr;
 };
 
 struct WarmedKernel {

@@ -11,6 +11,7 @@
 #include "cuda/dtypes.hpp"
 #include "cuda/forward.hpp"
 #include "cuda/gpu.hpp"
+#include "cuda/mask_tiles.hpp"
 #include "cuda/nvrtc.hpp"
 
 namespace onepass::cuda {
@@ -73,6 +74,12 @@ class CudaBackend final : public Backend {
     Gpu& gpu = Gpu::at(call.device.index);
     const Gpu::Scope scope(gpu);
     cuda::make_plan(gpu, call, execution);
+  }
+
+  void make_mask_tiles(const Call& call, const Execution& execution) const override {
+    Gpu& gpu = Gpu::at(call.device.index);
+    const Gpu::Scope scope(gpu);
+    cuda::make_mask_tiles(gpu, call, 0, static_cast<CUstream>(execution.stream));
   }
 
   void write_cache(int device, const CacheWrite& write, const Execution& execution) const override {

@@ -9,10 +9,13 @@
 #include "core/errors.hpp"
 #include "cuda/backward_source.hpp"
 #include "cuda/backward_tiling.hpp"
+#include "cuda/bias_gradient.hpp"
 #include "cuda/gpu.hpp"
 #include "cuda/kernels/backward_params.cuh"
+#include "cuda/mask_tiles.hpp"
 #include "cuda/staging.hpp"
 #include "cuda/tensor_map.hpp"
+#include "cuda/variant.hpp"
 
 namespace onepass::cuda {
 namespace {
@@ -43,7 +46,7 @@ class Workspace {
       : start_(round_up(std::bit_cast<std::uintptr_t>(memory), kAlignment)), end_(start_) {
     const Call& call = backward.forward;
     const Batch& batch = call.batch;
-    const BackwardConfig config = choose_configs(call).back();
+    const BackwardConfig config = choose_configs(call, backward_layer(backward)).back();
     const bool sums_queries = batch.keys.tokens > kItemKeys;
     const int summed_kv_heads = parts_of_group(call) > 1 ? batch.kv_heads() : 0;
     const RowNumbers queries = numbers_of(call, batch.queries);
@@ -57,6 +60,9 @@ class Workspace {
     };
     inputs = staging_for(call);
     gradients = staging_for(gradients_of(backward));
+    tile_memory = std::exchange(end_, end_ + mask_tile_bytes(call));
+    bias_terms = BiasTerms(backward, end_);
+    end_ += round_up(bias_terms.bytes(), kAlignment);
     deltas = take<float>(batch.heads * queries.head_rows);
     query_sums = {queries, take<float>(summed_heads * queries.head_rows * config.head_dim)};
     const OrderedSums shared_key_sums{
@@ -81,6 +87,8 @@ class Workspace {
 
   Staging inputs;
   Staging gradients;
+  std::uintptr_t tile_memory = 0;
+  BiasTerms bias_terms;
   float* deltas = nullptr;
   OrderedSums query_sums;
   std::array<KernelsOwn, kMostKernels> for_kernel;
@@ -103,9 +111,10 @@ class Workspace {
 
 GradientScales scales_of(const ScoreOptions& options) {
   const bool capped = options.softcap > 0;
+  const float to_nats = capped ? options.softcap : options.scale;
   return {.to_tanh = capped ? options.scale / options.softcap : 0,
-          .to_bits =
-              static_cast<float>((capped ? options.softcap : options.scale) * std::numbers::log2e),
+          .to_nats = to_nats,
+          .to_bits = static_cast<float>(to_nats * std::numbers::log2e),
           .scale = options.scale};
 }
 
@@ -122,18 +131,30 @@ class BackwardPass {
         multiprocessors_(gpu.multiprocessors_less(execution.sm_margin)),
         leaves_margin_(execution.sm_margin > 0),
         inputs_(workspace.inputs),
-        gradients_(workspace.gradients) {}
+        gradients_(workspace.gradients),
+        layer_(backward_layer(call)) {
+    fill_variant(variant_, forward_, workspace.tile_memory);
+  }
 
   void run() const {
+    const std::vector<BackwardConfig> configs = choose_configs(forward_, layer_);
+    // A function that does not compile is refused before anything is written.
+    if (layer_.mask_function != nullptr || layer_.score_function != nullptr) {
+      static_cast<void>(kernel_of(configs.front()));
+    }
     const auto lock = gpu_.hold(stream_);
     for (const auto* input : {&inputs_.q, &inputs_.k, &inputs_.v, &inputs_.out, &gradients_.out}) {
       input->copy_in(gpu_, stream_);
     }
+    if (mask_tile_bytes(forward_) > 0)
+      make_mask_tiles(gpu_, forward_, workspace_.tile_memory, stream_);
+    workspace_.bias_terms.clear(gpu_, stream_);
     find_deltas();
     std::size_t index = 0;
-    for (const BackwardConfig& config : choose_configs(forward_)) {
+    for (const BackwardConfig& config : configs) {
       sum_gradients(config, workspace_.for_kernel.at(index++));
     }
+    workspace_.bias_terms.sum(gpu_, stream_);
     if (call_.dsinks.data != nullptr) sum_sink_gradients();
     for (const auto* output : {&gradients_.q, &gradients_.k, &gradients_.v}) {
       output->copy_out(gpu_, stream_);
@@ -141,6 +162,10 @@ class BackwardPass {
   }
 
  private:
+  [[nodiscard]] CUfunction kernel_of(const BackwardConfig& config) const {
+    return variant_kernel(gpu_, key_of(config), layer_, [&] { return source_of(config); });
+  }
+
   void find_deltas() const {
     const DeltaParams params{.batch = forward_.batch,
                              .visibility = forward_.visibility,
@@ -153,7 +178,8 @@ class BackwardPass {
                              .entry_tokens = greater(forward_.batch.queries.tokens, 1),
                              .deltas = workspace_.deltas,
                              .counters = workspace_.counters,
-                             .counter_count = workspace_.counter_count};
+                             .counter_count = workspace_.counter_count,
+                             .tiles = variant_.sparsity.tiles};
     const Offset threads = params.numbers.head_rows * params.head_sets * kDeltaLanes;
     const auto blocks =
         static_cast<int>(greater<Offset>(ceil_div<Offset>(threads, kDeltaThreads), 1));
@@ -168,28 +194,32 @@ class BackwardPass {
     if (items == 0) return;
     const BoxShape query_box{.tokens = config.query_rows};
     const BoxShape key_box{.tokens = kItemKeys};
-    const BackwardParams params{.q = encode_tensor_map(inputs_.q.aligned, query_box),
-                                .k = encode_tensor_map(inputs_.k.aligned, key_box),
-                                .v = encode_tensor_map(inputs_.v.aligned, key_box),
-                                .dout = encode_tensor_map(gradients_.out.aligned, query_box),
-                                .lse = forward_.lse,
-                                .deltas = workspace_.deltas,
-                                .dq = gradients_.q.aligned,
-                                .dk = gradients_.k.aligned,
-                                .dv = gradients_.v.aligned,
-                                .query_sums = workspace_.query_sums,
-                                .key_sums = own.key_sums,
-                                .planner = planner,
-                                .scales = scales_of(forward_.scores),
-                                .alibi_slopes = forward_.scores.alibi_slopes,
-                                .most_items = items,
-                                .ticket_counter = own.ticket_counter};
+    const BackwardParams params{
+        .q = encode_tensor_map(inputs_.q.aligned, query_box),
+        .k = encode_tensor_map(inputs_.k.aligned, key_box),
+        .v = encode_tensor_map(inputs_.v.aligned, key_box),
+        .dout = encode_tensor_map(gradients_.out.aligned, query_box),
+        .lse = forward_.lse,
+        .deltas = workspace_.deltas,
+        .dq = gradients_.q.aligned,
+        .dk = gradients_.k.aligned,
+        .dv = gradients_.v.aligned,
+        .query_sums = workspace_.query_sums,
+        .key_sums = own.key_sums,
+        .planner = planner,
+        .scales = scales_of(forward_.scores),
+        .alibi_slopes = forward_.scores.alibi_slopes,
+        .most_items = items,
+        .ticket_counter = own.ticket_counter,
+        .variant = variant_,
+        .bias = config.bias_stages > 0 ? encode_bias_map(forward_, config.query_rows) : TensorMap{},
+        .bias_terms = workspace_.bias_terms.table()};
     const Launch launch{.blocks = lesser(items, multiprocessors_),
                         .threads = kBackwardThreads,
                         .shared_bytes = kSharedBytes,
                         .stream = stream_,
                         .leaves_margin = leaves_margin_};
-    gpu_.launch(gpu_.kernel(key_of(config), [&] { return source_of(config); }), launch, &params);
+    gpu_.launch(kernel_of(config), launch, &params);
   }
 
   void sum_sink_gradients() const {
@@ -213,6 +243,8 @@ class BackwardPass {
   bool leaves_margin_;
   const Staging& inputs_;
   const Staging& gradients_;
+  LayerKind layer_;
+  VariantParams variant_;
 };
 
 }  // namespace
@@ -233,7 +265,11 @@ std::vector<KernelSource> backward_kernels(const LayerKind& layer) {
   const bool only_serves = layer.paged || layer.latent || layer.cache_dtype;
   if (only_serves || greater(layer.head_dim, layer.value_dim) > kMaxBackwardHeadDim) return {};
   std::vector<KernelSource> kernels{deltas_source(layer.dtype), sinks_source()};
-  for (const BackwardConfig& config : backward_configs(layer)) kernels.push_back(source_of(config));
+  for (const BackwardConfig& config : backward_configs(layer)) {
+    kernels.push_back(with_variant(source_of(config), layer));
+  }
+  if (layer.bias_gradient && layer.bias_dtype)
+    kernels.push_back(BiasTerms::source(*layer.bias_dtype));
   return kernels;
 }
 

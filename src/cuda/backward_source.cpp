@@ -17,6 +17,8 @@ auto fields_of(const BackwardConfig& config) {
                                {"value_dim", config.value_dim, 9},
                                {"softcap", config.softcap, 1},
                                {"alibi", config.alibi, 1},
+                               {"score_function", config.score_function, 1},
+                               {"bias_gradient", config.bias_gradient, 1},
                                {"sums_dv", config.sums_dv, 1},
                                {"sums_dq_and_dk", config.sums_dq_and_dk, 1},
                                {"query_rows", config.query_rows, 8},
@@ -24,7 +26,8 @@ auto fields_of(const BackwardConfig& config) {
                                {"value_stages", config.value_stages, 3},
                                {"query_stages", config.query_stages, 3},
                                {"dout_stages", config.dout_stages, 3},
-                               {"dscore_stages", config.dscore_stages, 3}});
+                               {"dscore_stages", config.dscore_stages, 3},
+                               {"bias_stages", config.bias_stages, 2}});
 }
 
 std::array<Field, 1> delta_fields(DType dtype) { return {Field("dtype", dtype, 4)}; }

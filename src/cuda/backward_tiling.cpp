@@ -5,6 +5,8 @@
 #include <optional>
 #include <utility>
 
+#include "cuda/variant.hpp"
+
 namespace onepass::cuda {
 namespace {
 
@@ -15,7 +17,7 @@ bool fits(const BackwardConfig& config) {
 }
 
 /// Spends what room is left on deeper rings, the most useful first.
-BackwardConfig grown(BackwardConfig config) {
+BackwardConfig grown(BackwardConfig config, const LayerKind& layer) {
   const auto raise = [&](int& field, int value) {
     const int before = std::exchange(field, value);
     if (!fits(config)) field = before;
@@ -25,6 +27,10 @@ BackwardConfig grown(BackwardConfig config) {
   };
   raise(config.query_stages, 2);
   raise(config.dout_stages, 2);
+  if (has_bias_tiles(layer)) {
+    raise(config.bias_stages, 1);
+    raise(config.bias_stages, 2);
+  }
   raise_for_dk(config.dscore_stages, 2);
   raise(config.key_stages, 2);
   raise(config.query_stages, 3);
@@ -89,7 +95,9 @@ BackwardConfig smallest_for(const LayerKind& layer) {
           .head_dim = round_up(layer.head_dim, 16),
           .value_dim = round_up(layer.value_dim, 16),
           .softcap = layer.softcap,
-          .alibi = layer.alibi};
+          .alibi = layer.alibi,
+          .score_function = layer.score_function != nullptr,
+          .bias_gradient = layer.bias_gradient};
 }
 
 /// Steps of twice the queries share each step's fixed costs, which matters most to small heads.
@@ -97,18 +105,20 @@ std::optional<BackwardConfig> with_long_steps(const LayerKind& layer) {
   BackwardConfig config = smallest_for(layer);
   config.query_rows *= 2;
   const bool is_small = greater(config.head_dim, config.value_dim) <= kPanelColumns;
-  if (!is_small || layer.softcap || layer.alibi) return std::nullopt;
-  return grown(config);
+  if (!is_small || layer.softcap || layer.alibi || !variant_config(layer).is_plain()) {
+    return std::nullopt;
+  }
+  return grown(config, layer);
 }
 
 std::vector<BackwardConfig> with_short_steps(const LayerKind& layer) {
   const BackwardConfig whole = smallest_for(layer);
-  if (fits(whole)) return {grown(whole)};
+  if (fits(whole)) return {grown(whole, layer)};
   BackwardConfig values = whole;
   BackwardConfig others = whole;
   values.sums_dq_and_dk = false;
   others.sums_dv = false;
-  return {grown(values), grown(others)};
+  return {grown(values, layer), grown(others, layer)};
 }
 
 }  // namespace
@@ -119,12 +129,19 @@ std::vector<BackwardConfig> backward_configs(const LayerKind& layer) {
   return configs;
 }
 
-std::vector<BackwardConfig> choose_configs(const Call& call) {
-  const LayerKind layer{.dtype = call.dtype,
-                        .head_dim = call.head_dim,
-                        .value_dim = call.value_dim,
-                        .softcap = call.scores.softcap > 0,
-                        .alibi = static_cast<bool>(call.scores.alibi_slopes)};
+LayerKind backward_layer(const BackwardCall& call) {
+  const Call& forward = call.forward;
+  LayerKind layer{.dtype = forward.dtype,
+                  .head_dim = forward.head_dim,
+                  .value_dim = forward.value_dim,
+                  .softcap = forward.scores.softcap > 0,
+                  .alibi = static_cast<bool>(forward.scores.alibi_slopes),
+                  .bias_gradient = static_cast<bool>(call.dbias)};
+  describe_variant(forward, layer);
+  return layer;
+}
+
+std::vector<BackwardConfig> choose_configs(const Call& call, const LayerKind& layer) {
   // Where few queries see a block, long steps would be half empty.
   constexpr int kFewestTiles = 8;
   const auto config = with_long_steps(layer);

@@ -3,18 +3,20 @@
 
 #include <vector>
 
-#include "core/call.hpp"
+#include "core/backward_call.hpp"
 #include "core/portable/key_planner.hpp"
 #include "cuda/kernels/backward_config.cuh"
 #include "onepass/system.hpp"
 
 namespace onepass::cuda {
 
+[[nodiscard]] LayerKind backward_layer(const BackwardCall& call);
+
 /// Every configuration that a call on a layer of this kind may use.
 [[nodiscard]] std::vector<BackwardConfig> backward_configs(const LayerKind& layer);
 
 /// The one or two kernels that serve a call, in the order in which they run.
-[[nodiscard]] std::vector<BackwardConfig> choose_configs(const Call& call);
+[[nodiscard]] std::vector<BackwardConfig> choose_configs(const Call& call, const LayerKind& layer);
 
 /// Among how many items the query heads of a KV head are divided. It decides the order of sums and
 /// the size of the workspace, so it depends on the call alone, and not on the GPU.

@@ -80,6 +80,7 @@ class Program {
 CompiledKernel compile(const KernelSource& source) {
   Program program(source);
   if (const nvrtcResult result = program.compile(options_for(source)); result != NVRTC_SUCCESS) {
+    require(!source.has_user_code, "a mask or score function does not compile:\n", program.log());
     fail(ErrorCode::kInternal, "NVRTC ", nvrtc().version.text(), " could not compile ", source.name,
          " (", nvrtc().nvrtcGetErrorString(result), "):\n", program.log());
   }

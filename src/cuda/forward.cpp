@@ -8,10 +8,12 @@
 #include "cuda/decode_tiling.hpp"
 #include "cuda/forward_source.hpp"
 #include "cuda/gpu.hpp"
+#include "cuda/mask_tiles.hpp"
 #include "cuda/route.hpp"
 #include "cuda/staging.hpp"
 #include "cuda/tensor_map.hpp"
 #include "cuda/tiling.hpp"
+#include "cuda/variant.hpp"
 
 namespace onepass::cuda {
 namespace {
@@ -20,7 +22,7 @@ constexpr std::uintptr_t kWorkspaceAlignment = 256;
 
 ScoreParams score_params(const ScoreOptions& options, const LayerKind& layer) {
   const float raw_to_nats = layer.softcap ? options.softcap : options.scale;
-  const float to_nats = layer.alibi ? 1 : raw_to_nats;
+  const float to_nats = layer.alibi || variant_config(layer).in_nats() ? 1 : raw_to_nats;
   return {.tanh_scale = layer.softcap ? options.scale / options.softcap : 0,
           .bias_scale = raw_to_nats,
           .to_nats = to_nats,
@@ -44,7 +46,8 @@ CacheSource paged_source(const HeadsTensor& tensor, bool aligned) {
           .has_map = has_map};
 }
 
-/// One call: its kernels, and its workspace, which holds staged tensors and then partial results.
+/// One call: its kernels, and its workspace, which holds staged tensors, a mask's tiles and partial
+/// results.
 /// The route is the whole GPU's, so that a margin never needs more workspace.
 class Forward {
  public:
@@ -64,7 +67,8 @@ class Forward {
   }
 
   [[nodiscard]] std::size_t workspace_bytes() const {
-    const std::size_t bytes = tensors_.bytes() + (decode_ ? decode_->workspace_bytes() : 0);
+    const std::size_t bytes =
+        tensors_.bytes() + mask_tile_bytes(call_) + (decode_ ? decode_->workspace_bytes() : 0);
     return bytes == 0 ? 0 : bytes + kWorkspaceAlignment;
   }
 
@@ -79,6 +83,10 @@ class Forward {
     // The prefill kernel counts on the kernel before it being this call's decode kernel.
     const auto lock = gpu_.hold(stream);
     tensors_.copy_inputs(gpu_, stream);
+    if (mask_tile_bytes(call_) > 0) {
+      make_mask_tiles(gpu_, call_, tile_memory(), stream,
+                      prefill ? TilesWanted::kAll : TilesWanted::kBitsOnly);
+    }
     if (decode_) launch_decode(decode_kernel, *decode_, stream);
     if (prefill) launch_prefill(prefill_kernel, *prefill, stream);
     tensors_.copy_output(gpu_, stream);
@@ -117,8 +125,10 @@ class Forward {
   }
 
   [[nodiscard]] CUfunction kernel_of(const auto& config) const {
-    return gpu_.kernel(key_of(config), [&] { return source_of(config); });
+    return variant_kernel(gpu_, key_of(config), route_.layer, [&] { return source_of(config); });
   }
+
+  [[nodiscard]] std::uintptr_t tile_memory() const { return workspace_ + tensors_.bytes(); }
 
   void launch_decode(CUfunction kernel, const DecodeTiling& tiling, CUstream stream) const {
     DecodeParams params{.k = paged_source(tensors_.k.aligned, route_.cache_aligned),
@@ -134,8 +144,9 @@ class Forward {
                         .scales = call_.scales,
                         .partials = tiling.partials,
                         .prefill_cost = tiling.prefill_cost};
+    fill_variant(params.variant, call_, tile_memory());
     if (tiling.workspace_bytes() > 0) {
-      params.partials.records = std::bit_cast<float*>(workspace_ + tensors_.bytes());
+      params.partials.records = std::bit_cast<float*>(tile_memory() + mask_tile_bytes(call_));
       params.partials.arrivals = gpu_.counters(stream) + kFirstArrivalCounter;
     }
     if (call_.plan != nullptr && is_plannable(tiling)) {
@@ -157,7 +168,7 @@ class Forward {
       if (config.gather) return paged_source(tensor, /*aligned=*/true);
       return {.map = encode_tensor_map(tensor, {.tokens = config.key_rows}), .has_map = true};
     };
-    const ForwardParams params{
+    ForwardParams params{
         .q = encode_tensor_map(tensors_.q.aligned, query_box),
         .k = source(tensors_.k.aligned),
         .v = source(tensors_.v.aligned),
@@ -168,6 +179,8 @@ class Forward {
         .most_items = items,
         .ticket_counter = items > blocks || route_.decodes ? gpu_.counters(stream) : nullptr,
         .beside_decode = route_.decodes};
+    fill_variant(params.variant, call_, tile_memory());
+    if (config.bias_stages > 0) params.bias = encode_bias_map(call_, kSlabRows);
     gpu_.launch(kernel, {blocks, config.threads(), kSharedBytes, stream, leaves_margin_}, &params);
   }
 
@@ -200,19 +213,23 @@ void make_plan(Gpu& gpu, const Call& call, const Execution& execution) {
 }
 
 std::vector<KernelSource> forward_kernels(const LayerKind& layer) {
-  std::vector<KernelSource> kernels{Staging::copy_source()};
+  std::vector<KernelSource> kernels = mask_tile_kernels(layer);
+  const auto add = [&](const auto& config) {
+    kernels.push_back(with_variant(source_of(config), layer));
+  };
+  kernels.push_back(Staging::copy_source());
   if (layer.paged) kernels.push_back(plan_source());
   const bool only_decodes = is_wide(layer) || layer.cache_dtype;
-  if (only_decodes || !layer.batch_invariant) {
-    kernels.push_back(source_of(decode_config(layer, /*aligned=*/true)));
+  if (only_decodes || !(layer.batch_invariant || layer.dropout)) {
+    add(decode_config(layer, /*aligned=*/true));
   }
   const int chunk = 8 * values_per_unit(layer.cache_dtype.value_or(layer.dtype));
   const bool is_odd = layer.head_dim % chunk != 0 || layer.value_dim % chunk != 0;
   if (is_odd && (layer.paged || layer.cache_dtype)) {
-    kernels.push_back(source_of(decode_config(layer, /*aligned=*/false)));
+    add(decode_config(layer, /*aligned=*/false));
   }
   if (only_decodes) return kernels;
-  for (const ForwardConfig& config : forward_configs(layer)) kernels.push_back(source_of(config));
+  for (const ForwardConfig& config : forward_configs(layer)) add(config);
   return kernels;
 }
 

@@ -23,6 +23,7 @@ auto fields_of(const ForwardConfig& config) {
                                {"key_rows", config.key_rows, 9},
                                {"key_stages", config.key_stages, 4},
                                {"query_stages", config.query_stages, 4},
+                               {"bias_stages", config.bias_stages, 2},
                                {"overlap", config.overlap, 1},
                                {"queries_in_registers", config.queries_in_registers, 1}});
 }

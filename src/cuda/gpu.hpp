@@ -5,6 +5,8 @@
 #include <array>
 #include <cstdint>
 #include <mutex>
+#include <string>
+#include <utility>
 
 #include "cuda/counters.hpp"
 #include "cuda/driver.hpp"
@@ -54,11 +56,11 @@ class Gpu {
   /// How many a call may use. Throws if `sm_margin` leaves none.
   [[nodiscard]] int multiprocessors_less(int sm_margin) const;
 
-  /// The kernel that `key` stands for, allowed all of the device's shared memory. `make_source()`
-  /// gives its `KernelSource`, and is called only if the kernel is not loaded yet.
+  /// The kernel that `key` and `variant` stand for, allowed all of the device's shared memory.
+  /// `make_source()` gives its `KernelSource`, and is called only if the kernel is not loaded yet.
   template <typename MakeSource>
-  CUfunction kernel(std::uint64_t key, MakeSource make_source) {
-    return kernels_.get(key, [&] { return load(make_source()); });
+  CUfunction kernel(std::uint64_t key, MakeSource make_source, std::string variant = {}) {
+    return kernels_.get({key, std::move(variant)}, [&] { return load(make_source()); });
   }
 
   /// `kCounterWords` device words for the next launch on `stream`. They are zero, and the kernel
@@ -87,7 +89,7 @@ class Gpu {
   int multiprocessors_ = 0;
   int max_shared_bytes_ = 0;
   bool graphs_allow_early_start_ = false;
-  Memo<std::uint64_t, CUfunction> kernels_;
+  Memo<std::pair<std::uint64_t, std::string>, CUfunction> kernels_;
   mutable std::array<StreamState, 251> streams_;  ///< By the stream's address.
   Counters counters_;
 };

@@ -6,10 +6,11 @@
 namespace onepass::cuda {
 
 struct KernelSource {
-  std::string name;          ///< For people, such as "forward bfloat16 128/128, tile 128x128".
-  std::string entry;         ///< The name of its `extern "C" __global__` function.
-  std::string architecture;  ///< Such as "sm_90a".
-  std::string text;          ///< A configuration, and includes of the embedded headers.
+  std::string name;            ///< For people, such as "forward bfloat16 128/128, tile 128x128".
+  std::string entry;           ///< The name of its `extern "C" __global__` function.
+  std::string architecture;    ///< Such as "sm_90a".
+  std::string text;            ///< A configuration, and includes of the embedded headers.
+  bool has_user_code = false;  ///< So if it does not compile, that is the caller's fault.
 };
 
 }  // namespace onepass::cuda

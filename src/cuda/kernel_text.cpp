@@ -47,15 +47,20 @@ std::string wgmma_overload(DType dtype, int columns, bool a_in_registers) {
       statement(false), "\n}\n");
 }
 
-std::string kernel_text(const char* kind, const char* config, std::span<const Field> fields,
-                        const std::set<std::string>& overloads, const char* kernel) {
-  std::string text = concat("#include \"cuda/kernels/", config, "\"\nnamespace onepass::cuda {\n",
-                            "constexpr ", kind, "Config k", kind, "{\n");
+std::string constant_text(const char* kind, const std::string& name,
+                          std::span<const Field> fields) {
+  std::string text = concat("constexpr ", kind, "Config ", name, "{\n");
   for (const Field& field : fields) {
     text += concat("  .", field.name, " = decltype(", kind, "Config::", field.name, ")(",
                    field.value, "),\n");
   }
-  text += "};\n";
+  return text + "};\n";
+}
+
+std::string kernel_text(const char* kind, const char* config, std::span<const Field> fields,
+                        const std::set<std::string>& overloads, const char* kernel) {
+  std::string text = concat("#include \"cuda/kernels/", config, "\"\nnamespace onepass::cuda {\n",
+                            constant_text(kind, concat("k", kind), fields));
   for (const std::string& overload : overloads) text += overload;
   return concat(text, "}\n#include \"cuda/kernels/", kernel, "\"\n");
 }

@@ -28,6 +28,10 @@ struct Field {
 /// describes shared memory, and so does `a` unless it is in registers.
 [[nodiscard]] std::string wgmma_overload(DType dtype, int columns, bool a_in_registers);
 
+/// Defines the constant `name` of the type `<kind>Config`.
+[[nodiscard]] std::string constant_text(const char* kind, const std::string& name,
+                                        std::span<const Field> fields);
+
 /// Defines the constant `k<kind>` of the type `<kind>Config` from the file `config`, and then
 /// includes the file `kernel`.
 [[nodiscard]] std::string kernel_text(const char* kind, const char* config,

@@ -1,8 +1,8 @@
 // Values that are costly to make, each made once however many threads ask.
 #pragma once
 
+#include <map>
 #include <mutex>
-#include <unordered_map>
 
 namespace onepass::cuda {
 
@@ -13,7 +13,7 @@ class Memo {
   /// Threads that want the same key wait for one `make()`, and other keys are not held up. If
   /// `make` throws, the next caller tries again.
   template <typename Make>
-  Pointer get(Key key, const Make& make) {
+  Pointer get(const Key& key, const Make& make) {
     Slot& slot = slot_of(key);
     const std::scoped_lock lock(slot.mutex);
     if (slot.value == nullptr) slot.value = make();
@@ -26,13 +26,13 @@ class Memo {
     Pointer value = nullptr;
   };
 
-  Slot& slot_of(Key key) {
+  Slot& slot_of(const Key& key) {
     const std::scoped_lock lock(mutex_);
     return slots_[key];  // Elements keep their addresses when the map grows.
   }
 
   std::mutex mutex_;
-  std::unordered_map<Key, Slot> slots_;
+  std::map<Key, Slot> slots_;
 };
 
 }  // namespace onepass::cuda

@@ -4,6 +4,7 @@
 #include "cuda/decode_tiling.hpp"
 #include "cuda/staging.hpp"
 #include "cuda/tiling.hpp"
+#include "cuda/variant.hpp"
 
 namespace onepass::cuda {
 namespace {
@@ -18,16 +19,19 @@ LayerKind layer_of(const Call& call) {
   require_cache_type("k", call.key_dtype, call);
   require_cache_type("v", call.value_dtype, call);
   // The softmax needs a positive scale. ALiBi's kernels apply the scale first, so they take any.
-  return {.dtype = call.dtype,
-          .head_dim = call.head_dim,
-          .value_dim = call.value_dim,
-          .softcap = call.scores.softcap > 0,
-          .alibi = call.scores.alibi_slopes || call.scores.scale <= 0,
-          .cache_dtype = is_narrow(call.key_dtype) ? std::optional(call.key_dtype) : std::nullopt,
-          .float8_queries = call.query_dtype == DType::kFloat8,
-          .latent = call.qv.data != nullptr,
-          .paged = static_cast<bool>(call.batch.pages),
-          .batch_invariant = call.batch_invariant};
+  LayerKind layer{
+      .dtype = call.dtype,
+      .head_dim = call.head_dim,
+      .value_dim = call.value_dim,
+      .softcap = call.scores.softcap > 0,
+      .alibi = call.scores.alibi_slopes || call.scores.scale <= 0,
+      .cache_dtype = is_narrow(call.key_dtype) ? std::optional(call.key_dtype) : std::nullopt,
+      .float8_queries = call.query_dtype == DType::kFloat8,
+      .latent = call.qv.data != nullptr,
+      .paged = static_cast<bool>(call.batch.pages),
+      .batch_invariant = call.batch_invariant};
+  describe_variant(call, layer);
+  return layer;
 }
 
 /// The most query rows that a sequence may have and still be decoded.
@@ -56,8 +60,12 @@ Route choose_route(const Call& call, int multiprocessors) {
   route.cache_aligned = !route.cache_in_place || Staging::is_cache_aligned(call);
 
   if (is_wide(route.layer) || route.layer.cache_dtype || !route.cache_aligned) {
+    if (call.dropout) {
+      fail(ErrorCode::kUnsupported, "on CUDA, dropout needs head sizes of at most 256, no qv, and ",
+           "no cache that is narrow or misaligned");
+    }
     route.decode_tokens = kMaxTokens;
-  } else if (!call.batch_invariant) {
+  } else if (!call.batch_invariant && !call.dropout) {
     route.decode_tokens = decode_tokens(call, multiprocessors);
   }
   route.decodes = route.decode_tokens > 0;

@@ -10,20 +10,6 @@ constexpr int kVectorBytes = 16;
 constexpr std::uintptr_t kCopyAlignment = 256;
 constexpr std::uint64_t kCopyKernelKey = 0;
 
-bool is_aligned(const HeadsTensor& tensor) {
-  constexpr Offset kMaxStrideBytes = Offset{1} << 40;  // Of a tensor map.
-  constexpr Offset kMaxBoxTokens = 256;                // A map's base lies one box before the data.
-  const auto fits = [&](Offset elements) {
-    return elements >= 0 && elements < kMaxStrideBytes / 2 &&
-           elements * tensor.element_bytes % kVectorBytes == 0;
-  };
-  const HeadsView& view = tensor.view;
-  const auto address = std::bit_cast<Offset>(view.data);
-  return address % kVectorBytes == 0 && view.dim_stride == 1 && fits(tensor.dim) &&
-         fits(view.head_stride) && fits(view.token_stride) && fits(view.batch_stride) &&
-         address > kMaxBoxTokens * tensor.element_bytes * view.token_stride;
-}
-
 HeadsTensor dense_like(HeadsTensor tensor, std::uintptr_t address) {
   tensor.dim = round_up(tensor.dim, kVectorBytes / tensor.element_bytes);
   const Offset token_stride = Offset{tensor.heads} * tensor.dim;
@@ -77,6 +63,20 @@ Staging::Staging(const Call& call, bool cache_in_place, std::uintptr_t workspace
   k = stage(key_tensor(call, call.k, call.head_dim), cache_in_place);
   v = stage(key_tensor(call, call.v, call.value_dim), cache_in_place);
   out = stage(query_tensor(call, call.out, call.value_dim, call.dtype));
+}
+
+bool Staging::is_aligned(const HeadsTensor& tensor) {
+  constexpr Offset kMaxStrideBytes = Offset{1} << 40;  // Of a tensor map.
+  constexpr Offset kMaxBoxTokens = 256;                // A map's base lies one box before the data.
+  const auto fits = [&](Offset elements) {
+    return elements >= 0 && elements < kMaxStrideBytes / 2 &&
+           elements * tensor.element_bytes % kVectorBytes == 0;
+  };
+  const HeadsView& view = tensor.view;
+  const auto address = std::bit_cast<Offset>(view.data);
+  return address % kVectorBytes == 0 && view.dim_stride == 1 && fits(tensor.dim) &&
+         fits(view.head_stride) && fits(view.token_stride) && fits(view.batch_stride) &&
+         address > kMaxBoxTokens * tensor.element_bytes * view.token_stride;
 }
 
 bool Staging::is_cache_aligned(const Call& call) {

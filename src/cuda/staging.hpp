@@ -24,6 +24,7 @@ class Staging {
   };
 
   [[nodiscard]] static KernelSource copy_source();
+  [[nodiscard]] static bool is_aligned(const HeadsTensor& tensor);
   [[nodiscard]] static bool is_cache_aligned(const Call& call);
 
   Staging() = default;

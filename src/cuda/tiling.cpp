@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "cuda/decode_tiling.hpp"
+#include "cuda/variant.hpp"
 
 namespace onepass::cuda {
 namespace {
@@ -28,6 +29,9 @@ bool fits(const ForwardConfig& config) {
 
 /// The largest blocks that `slabs` warpgroups have room for, and then the deepest rings.
 std::optional<ForwardConfig> fit(const LayerKind& layer, int slabs) {
+  // A variant needs the registers of two, and a mask's bands and tiles are made for two.
+  const bool is_plain = variant_config(layer).is_plain();
+  if (!is_plain && slabs != kBandRows) return std::nullopt;
   ForwardConfig config{.dtype = layer.dtype,
                        .head_dim = round_up(layer.head_dim, 16),
                        .value_dim = round_up(layer.value_dim, 8),
@@ -36,6 +40,7 @@ std::optional<ForwardConfig> fit(const LayerKind& layer, int slabs) {
                        .gather = layer.paged || layer.batch_invariant,
                        .invariant = layer.batch_invariant,
                        .slabs = slabs,
+                       .bias_stages = has_bias_tiles(layer) ? 2 : 0,
                        .overlap = slabs < 4};
   while (!fits(config)) {
     config.key_rows -= slabs == 2 ? 64 : 16;
@@ -45,7 +50,7 @@ std::optional<ForwardConfig> fit(const LayerKind& layer, int slabs) {
     const T before = std::exchange(field, value);
     if (!fits(config)) field = before;
   };
-  if (slabs == 2 && config.value_dim <= 128) raise(config.queries_in_registers, true);
+  if (slabs == 2 && config.value_dim <= 128 && is_plain) raise(config.queries_in_registers, true);
   raise(config.query_stages, 2);
   raise(config.key_stages, 3);
   raise(config.key_stages, 4);
@@ -68,8 +73,8 @@ int heads_in_tile(const Batch& batch) {
 /// What the host can tell of a call's work without reading a length.
 class Workload {
  public:
-  Workload(const Batch& batch, const Visibility& mask, int multiprocessors)
-      : multiprocessors_(multiprocessors), heads_(heads_in_tile(batch)) {
+  Workload(const Batch& batch, const Visibility& mask, int heads, int multiprocessors)
+      : multiprocessors_(multiprocessors), heads_(heads) {
     const int queries = greater(typical_tokens(batch, batch.queries), 1);
     const int keys = lesser(typical_tokens(batch, batch.keys), kMaxTokens / mask.world_size);
     const Sequence typical{.queries = {.length = queries},
@@ -123,7 +128,10 @@ Tiling choose_tiling(const Call& call, const LayerKind& layer, int decode_tokens
     batch.queries.tokens = likely_longest_query(call);
     batch.size = 1;
   }
-  const Workload workload(batch, call.visibility, multiprocessors / (decode_tokens > 0 ? 2 : 1));
+  // Under a variant, each head may have tiles of its own.
+  const int heads = call.is_variant() ? 1 : heads_in_tile(batch);
+  const Workload workload(batch, call.visibility, heads,
+                          multiprocessors / (decode_tokens > 0 ? 2 : 1));
   ForwardConfig best;
   double best_time = HUGE_VAL;
   for (const int slabs : kSlabCounts) {
@@ -134,14 +142,14 @@ Tiling choose_tiling(const Call& call, const LayerKind& layer, int decode_tokens
     if (layer.batch_invariant) break;
   }
   // Only items of unequal cost gain from being sorted over many heads.
-  const Planner planner{
-      .batch = call.batch,
-      .visibility = call.visibility,
-      .tile = {.heads = workload.heads(),
-               .slab_tokens = kSlabRows / workload.heads(),
-               .slabs = best.slabs},
-      .section_items = workload.skewed() ? 2 * multiprocessors : multiprocessors / 2,
-      .min_tokens = decode_tokens + 1};
+  const Planner planner{.batch = call.batch,
+                        .visibility = call.visibility,
+                        .tile = {.heads = workload.heads(),
+                                 .slab_tokens = kSlabRows / workload.heads(),
+                                 .slabs = best.slabs},
+                        .section_items = workload.skewed() || call.sparsity ? 2 * multiprocessors
+                                                                            : multiprocessors / 2,
+                        .min_tokens = decode_tokens + 1};
   return {.config = best, .planner = planner};
 }
 

@@ -46,6 +46,12 @@ class DropoutStream {
         key_(static_cast<unsigned>(salt_) + plane),
         least_kept_(rule.dropped_chances) {}
 
+  [[nodiscard]] constexpr DropoutStream planes_later(int planes) const {
+    DropoutStream later = *this;
+    later.key_ += planes;
+    return later;
+  }
+
   /// `query` and `key` are the square's first, so neither has the bit `kSpacing`.
   template <typename Word, typename Multiply>
   constexpr void draw(Word& query, Word& key, Multiply multiply) const {

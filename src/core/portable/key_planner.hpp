@@ -67,6 +67,7 @@ class KeyPlanner {
 
   [[nodiscard]] constexpr const Visibility& visibility() const { return visibility_; }
   [[nodiscard]] constexpr int parts() const { return parts_; }
+  [[nodiscard]] constexpr int part_heads() const { return part_heads_; }
 
   /// Packed keys have two runs of padding, before the first sequence and after the last.
   [[nodiscard]] constexpr int runs() const { return is_packed() ? batch_.size + 2 : 1; }
@@ -141,10 +142,17 @@ class KeyPlanner {
   /// The place of `item` in the sum for the dQ of one of its steps.
   [[nodiscard]] constexpr TermPlace place_in_queries(const KeyItem& item,
                                                      const KeyStep& step) const {
+    return place_in_queries(item, step, [](Range blocks) { return blocks.end - blocks.begin; });
+  }
+
+  /// The same if only `terms_of(blocks)` of a range of key blocks take that step.
+  template <typename Count>
+  [[nodiscard]] constexpr TermPlace place_in_queries(const KeyItem& item, const KeyStep& step,
+                                                     Count terms_of) const {
     const Range seen = visibility_.reach(item.sequence, step.queries).any;
     const int block = item.keys.begin / kItemKeys;
-    const int blocks_before = block - seen.begin / kItemKeys;
-    const int blocks_after = (seen.end - 1) / kItemKeys - block;
+    const int blocks_before = terms_of(Range{seen.begin / kItemKeys, block});
+    const int blocks_after = terms_of(Range{block + 1, (seen.end - 1) / kItemKeys + 1});
     return {.earlier_terms = item.is_rising ? blocks_after : blocks_before,
             .is_last = (item.is_rising ? blocks_before : blocks_after) == 0};
   }

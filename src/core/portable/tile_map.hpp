@@ -45,6 +45,13 @@ struct TileRow {
     return words[tile / 32][static_cast<int>(tile % 32)];
   }
 
+  [[nodiscard]] constexpr bool any_visited(Range tiles) const {
+    for (int first = tiles.begin / 32 * 32; first < tiles.end; first += 32) {
+      if ((words[first / 32].visited & tiles.bits_from(first)) != 0) return true;
+    }
+    return false;
+  }
+
   [[nodiscard]] constexpr int count_visited(Range tiles) const {
     int count = 0;
     for (int first = tiles.begin / 32 * 32; first < tiles.end; first += 32) {
@@ -98,6 +105,10 @@ struct TileMap {
     const Offset band = Offset{head_group.quotient(head)} * plane_bands +
                         sequence.index * sequence_bands + sequence.queries.first_row / kBandQueries;
     return {words + band * TileSheet::words_in_band(row_words), row_words};
+  }
+
+  [[nodiscard]] constexpr TileRow row_at(const Sequence& sequence, int head, unsigned query) const {
+    return sheet(sequence, head).row(query / kTileQueries);
   }
 };
 

@@ -24,6 +24,8 @@ struct BackwardConfig {
   int value_dim = 0;  ///< A multiple of 16.
   bool softcap = false;
   bool alibi = false;
+  bool score_function = false;
+  bool bias_gradient = false;
 
   // Where dK and dV do not fit in registers together, two kernels share the work.
   bool sums_dv = true;
@@ -36,13 +38,19 @@ struct BackwardConfig {
   int query_stages = 1;
   int dout_stages = 1;
   int dscore_stages = 1;
+  int bias_stages = 0;  ///< With none, a bias is read element by element.
 
   /// With room for only one tile of Q and one of dO, the two change places in each step. Q is
   /// needed first and last, so in a place of its own nothing would hide its load.
   [[nodiscard]] constexpr bool swaps_tiles() const { return query_stages == 1; }
 
-  /// Under a softcap, dV's weights are not those of the scores' gradients.
-  [[nodiscard]] constexpr bool two_weights() const { return softcap && sums_dv && sums_dq_and_dk; }
+  /// Whether a score has a slope, which the gradient of q · k is multiplied by.
+  [[nodiscard]] constexpr bool is_sloped() const { return softcap || score_function; }
+
+  /// The gradients of V and of the bias are weighed without that slope.
+  [[nodiscard]] constexpr bool two_weights() const {
+    return is_sloped() && sums_dq_and_dk && (sums_dv || bias_gradient);
+  }
 
   /// The registers of a key warpgroup that hold matrices.
   [[nodiscard]] constexpr int tile_registers() const {
@@ -65,7 +73,8 @@ struct BackwardConfig {
     const int for_dscores = value_stages * tile_bytes(kItemKeys, value_dim) +
                             dscore_stages * tile_bytes(kItemKeys, query_rows);
     return for_scores + dout_stages * tile_bytes(query_rows, value_dim) +
-           (sums_dq_and_dk ? for_dscores : 0) + kBookkeeping;
+           bias_stages * tile_bytes(query_rows, kItemKeys) + (sums_dq_and_dk ? for_dscores : 0) +
+           kBookkeeping;
   }
 };
 

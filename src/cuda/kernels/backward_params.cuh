@@ -41,7 +41,8 @@ struct OrderedSums {
 
 struct GradientScales {
   float to_tanh = 0;  ///< Under a softcap: from q · k to the argument of tanh.
-  float to_bits = 0;  ///< From q · k, or its tanh, to a binary exponent.
+  float to_nats = 0;  ///< From q · k, or its tanh.
+  float to_bits = 0;  ///< `to_nats / ln 2`.
   float scale = 0;    ///< The caller's.
 };
 
@@ -62,6 +63,10 @@ struct BackwardParams {
   PerHeadView alibi_slopes;
   int most_items = 0;                  ///< `planner.most_items()`.
   unsigned* ticket_counter = nullptr;  ///< Zero before the kernel.
+  VariantParams variant;
+  TensorMap bias;  ///< If it comes in tiles.
+  /// For each score's gradient, in the bias's type. It is not broadcast, and holds zeros.
+  Table bias_terms;
 
   /// Items wait for earlier ones, so a ticket must not be held by a block that has yet to start.
   [[nodiscard]] static constexpr bool draws_first_ticket() { return true; }
@@ -85,6 +90,7 @@ struct DeltaParams {
   float* deltas = nullptr;
   unsigned* counters = nullptr;  ///< It clears these.
   Offset counter_count = 0;
+  TileMap tiles;  ///< Of a sparse mask.
 };
 
 constexpr int kSinkThreads = 1024;

@@ -58,6 +58,7 @@ struct DecodeParams {
   float prefill_cost = 0;  ///< See `Share`.
   const ReadyShares* ready = nullptr;
   unsigned long long signature = 0;  ///< Of this layer. It is not 0.
+  VariantParams variant;
 };
 
 constexpr int kPlanThreads = 256;

@@ -36,6 +36,7 @@ struct ForwardConfig {
   int key_rows = 128;  ///< Keys in a block, a multiple of 16.
   int key_stages = 2;  ///< Blocks of K, and of V, in shared memory.
   int query_stages = 1;
+  int bias_stages = 0;  ///< With none, a bias is read element by element.
   /// A warpgroup's softmax runs under its own last P·V. That takes registers, which small heads do
   /// better to spend on a fourth warpgroup.
   bool overlap = true;
@@ -64,6 +65,7 @@ struct ForwardConfig {
     constexpr int kBookkeeping = 1024;  // Barriers and assignments, in the tiles' alignment.
     return query_stages * slabs * tile_bytes(kSlabRows, head_dim) +
            key_stages * (tile_bytes(key_rows, head_dim) + tile_bytes(key_rows, value_dim)) +
+           bias_stages * slabs * tile_bytes(kSlabRows, key_rows) +
            slabs * kWarpgroupThreads * 4 * words + (key_stages > 3 ? 2 : 1) * kBookkeeping;
   }
 

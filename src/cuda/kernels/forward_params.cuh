@@ -3,6 +3,7 @@
 
 #include "core/portable/planner.hpp"
 #include "core/portable/views.hpp"
+#include "cuda/kernels/variant_params.cuh"
 
 namespace onepass::cuda {
 
@@ -14,7 +15,7 @@ struct alignas(64) TensorMap {
 /// The softmax takes scores in whichever unit costs no extra multiplication.
 struct ScoreParams {
   float tanh_scale = 0;  ///< Under a softcap: from q · k to the argument of tanh.
-  float bias_scale = 0;  ///< Under ALiBi: from q · k, or its tanh, to nats.
+  float bias_scale = 0;  ///< Where something is added: from q · k, or its tanh, to nats.
   float to_nats = 0;     ///< From the softmax's unit. It is positive.
   float to_bits = 0;     ///< `to_nats / ln 2`.
   PerHeadView alibi_slopes;
@@ -49,6 +50,8 @@ struct ForwardParams {
   /// The kernel before this one is the decode kernel of the same call. This one then need not wait
   /// for it, but its blocks start only as multiprocessors fall free.
   bool beside_decode = false;
+  VariantParams variant;
+  TensorMap bias;  ///< If it comes in tiles.
 
   [[nodiscard]] constexpr bool draws_first_ticket() const { return beside_decode; }
 };

@@ -40,7 +40,8 @@ inline PerRow<float> close_softmax(const Softmax& softmax, const ForwardParams& 
   if (params.lse.data != nullptr && row.query < slab.queries.end && lane_in_quad() < 2) {
     *params.lse.row<float>(span.batch, span.first_row + row.query, row.head) = lse;
   }
-  const PerRow<float> own_first{{factor, from_lane_xor(factor, 1)}};
+  const float scaled = kVariant.dropout ? factor * params.variant.dropout.scale : factor;
+  const PerRow<float> own_first{{scaled, from_lane_xor(scaled, 1)}};
   return {{own_first.pick(half), own_first.pick(1 - half)}};
 }
 

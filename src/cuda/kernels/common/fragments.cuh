@@ -100,6 +100,12 @@ struct Operand {
   static constexpr int kSteps = kColumns / kStepDepth;
 
   Words<4> step[kSteps];
+
+  /// The word that holds what was `Accumulator::at(half, slot)`, in its half `slot % 2`.
+  unsigned& pair_at(int half, int slot) { return step[slot / 4].word[slot / 2 % 2 * 2 + half]; }
+  [[nodiscard]] unsigned pair_at(int half, int slot) const {
+    return step[slot / 4].word[slot / 2 % 2 * 2 + half];
+  }
 };
 
 template <DType kType, int kColumns>

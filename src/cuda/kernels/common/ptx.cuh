@@ -203,6 +203,12 @@ inline int count_bits(unsigned word) {
   return static_cast<int>(word);
 }
 
+/// `word` is not 0.
+inline int highest_bit(unsigned word) {
+  asm("bfind.u32 %0, %0;" : "+r"(word));
+  return static_cast<int>(word);
+}
+
 /// A word with its lowest `count` bits set. Any count is allowed.
 inline unsigned low_bits(int count) {
   unsigned bits;
@@ -223,6 +229,16 @@ unsigned narrow_pair(float first, float second) {
 }
 
 // Memory and the warp's matrix unit.
+
+/// Writes one element of any float type.
+template <DType kType>
+void store_number(void* to, float value) {
+  if constexpr (kType == DType::kFloat32) {
+    *static_cast<float*>(to) = value;
+  } else {
+    *static_cast<unsigned short*>(to) = static_cast<unsigned short>(narrow_pair<kType>(value, 0));
+  }
+}
 
 /// Words that move in one access.
 template <int kCount>

@@ -111,6 +111,7 @@ class RingCursor {
       : slots_(slots), barriers_(barriers), index_(first) {}
 
   [[nodiscard]] Slot& slot() const { return slots_[index_]; }
+  [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] int parity() const { return parity_; }
 
   void advance(int count = 1) {

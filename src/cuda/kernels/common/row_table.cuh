@@ -15,6 +15,8 @@ struct RowInputs {
   Range keys;  ///< Of the piece.
   AlibiRow alibi;
   float descale;
+  int sequence;  ///< These two are for variants.
+  int token;
 
   /// Null unless the row is in use.
   template <typename Element>
@@ -60,7 +62,9 @@ RowInputs inputs_of(const DecodeParams& params, const Piece& piece, const QueryR
   inputs.query = {row.sequence.queries.batch, row.sequence.queries.first_row + row.query};
   inputs.keys = {.begin = greater(seen.begin, piece.keys.begin),
                  .end = lesser(seen.end, piece.keys.end)};
-  if constexpr (kConfig.alibi) {
+  inputs.sequence = row.sequence.index;
+  inputs.token = row.query;
+  if constexpr (kConfig.alibi || !kVariant.is_plain()) {
     inputs.alibi = alibi_of(params.scores, visibility, row.sequence, row.query, row.head);
   }
   if constexpr (kConfig.has_descales()) {
@@ -85,12 +89,17 @@ template <DecodeConfig kConfig, int kKeys>
 void finish_scores(Accumulator<kKeys>& scores, const DecodeParams& params,
                    const PerRow<RowInputs>& rows, int first_key) {
   if constexpr (kConfig.has_descales()) scores *= {{rows[0].descale, rows[1].descale}};
-  if constexpr (kConfig.softcap) cap(scores, params.scores);
-  if constexpr (kConfig.alibi) {
-    unrolled<2>([&](int half) {
-      add_alibi(scores, half, params.scores, params.planner.visibility, rows[half].alibi,
-                first_key);
-    });
+  const auto place_of = [&](int half, int column) {
+    const RowInputs& row = rows[half];
+    return Place{row.sequence, row.head, row.token, first_key + column, row.alibi.position};
+  };
+  adjust_scores<kConfig>(
+      scores, params, first_key, place_of, [&](int half) { return rows[half].alibi; },
+      BiasElements{params.variant.bias});
+  if constexpr (kVariant.sparse) {
+    SeenSlots<kKeys> seen;
+    seen.template ask</*kAtOnce=*/8>(params.variant, place_of);
+    seen.hide_others(scores);
   }
   const Range block{.begin = first_key, .end = first_key + kKeys};
   if (any_lane(!rows[0].keys.contains(block) || !rows[1].keys.contains(block))) {

@@ -1,7 +1,7 @@
 // Which query each of a thread's rows is.
 #pragma once
 
-#include "cuda/kernels/common/fragments.cuh"
+#include "cuda/kernels/common/variant.cuh"
 #include "cuda/kernels/forward_params.cuh"
 
 namespace onepass::cuda {
@@ -16,11 +16,14 @@ struct Slab {
 };
 
 /// An item's blocks start at its first key, or just before it: level with the pages, or on a fixed
-/// grid if its bits must not depend on it.
+/// grid if its bits must not depend on it, or a variant needs whole tiles. A sparse mask's blocks
+/// are counted from key 0.
 template <ForwardConfig kConfig>
 int first_key_of(const WorkItem& item, int block) {
   constexpr unsigned kPageGrid = kConfig.gather ? kPageGroupRows : 1;
-  constexpr unsigned kGrid = kConfig.invariant ? kConfig.key_rows : kPageGrid;
+  constexpr unsigned kGrid =
+      kConfig.invariant || !kVariant.is_plain() ? kConfig.key_rows : kPageGrid;
+  if constexpr (kVariant.sparse) return block * kConfig.key_rows;
   return static_cast<int>(item.keys.begin / kGrid * kGrid) + block * kConfig.key_rows;
 }
 

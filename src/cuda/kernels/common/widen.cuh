@@ -22,7 +22,7 @@ float widen(unsigned pair, int element) {
 /// The element that was `Accumulator::at(half, slot)`.
 template <DType kType, int kColumns>
 float widen(const Operand<kColumns>& operand, int half, int slot) {
-  return widen<kType>(operand.step[slot / 4].word[slot / 2 % 2 * 2 + half], slot % 2);
+  return widen<kType>(operand.pair_at(half, slot), slot % 2);
 }
 
 }  // namespace onepass::cuda

@@ -24,8 +24,8 @@ void produce(SharedState<kConfig>& shared, const ForwardParams& params, int warp
 
 template <ForwardConfig kConfig>
 void consume(SharedState<kConfig>& shared, const ForwardParams& params, int warpgroup) {
-  PrefillLoop<kConfig> prefill(shared, params, warpgroup);
   wait_for_inputs(params);
+  PrefillLoop<kConfig> prefill(shared, params, warpgroup);
   for_each_assignment(shared, [&](const auto& work) { prefill.run(work); });
 }
 

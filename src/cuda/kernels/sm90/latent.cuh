@@ -62,8 +62,14 @@ PerRow<RowInputs> load_queries(LatentShared<kConfig>& shared, const DecodeParams
   Scorers::sync();
   return per_row([&](int half) {
     const auto of_row = [&](auto value) { return from_lane(value, row_in_warp(half)); };
-    return RowInputs{.keys = {of_row(own.keys.begin), of_row(own.keys.end)},
-                     .alibi = {of_row(own.alibi.slope), of_row(own.alibi.position)}};
+    RowInputs row{.keys = {of_row(own.keys.begin), of_row(own.keys.end)},
+                  .alibi = {of_row(own.alibi.slope), of_row(own.alibi.position)}};
+    if constexpr (!kVariant.is_plain()) {
+      row.head = of_row(own.head);
+      row.sequence = of_row(own.sequence);
+      row.token = of_row(own.token);
+    }
+    return row;
   });
 }
 

@@ -25,6 +25,9 @@ class PrefillLoop {
         queries_(shared.queries(warpgroup)),
         keys_(shared.keys()),
         values_(shared.values()),
+        notes_(shared.notes()),
+        biases_(shared.biases()),
+        dropout_(first_dropout_stream(params.variant)),
         softmax_(params.scores.to_bits) {}
 
   void run(const Work& work) {
@@ -33,13 +36,16 @@ class PrefillLoop {
     work_ = &work;
     block_ = uniform(work.blocks) - 1;
     unmasked_ = {uniform(slab.unmasked_blocks.begin), uniform(slab.unmasked_blocks.end)};
+    if constexpr (kVariant.sparse) first_query_ = uniform(slab.queries.begin);
     turns_.enable(uniform(work.in_turns) != 0);
 
     // The last blocks may be hidden from this slab, and all are if it has no rows.
 #pragma unroll 1
-    for (; block_ >= 0 && block_ * kKeys >= keys; --block_) {
+    for (; block_ >= 0 && (kVariant.sparse ? 0 : block_ * kKeys) >= keys; --block_) {
       turns_.take([] {});
-      keys_.skip();
+      acquire_keys();
+      keys_.release();
+      release_bias();
       values_.skip();
     }
     if (block_ < 0) return queries_.skip(kConfig.slabs);
@@ -65,7 +71,7 @@ class PrefillLoop {
     Operand<kKeys> probabilities = first_block<kKeys>();
     while (--block_ >= 0) {
       Accumulator<kKeys> scores;
-      acquire(keys_);
+      acquire_keys();
       turns_.take([&] {
         start_scores(scores);
         accumulate_async(output_, probabilities, acquire(values_));
@@ -111,6 +117,7 @@ class PrefillLoop {
     release_keys();
     apply_options(scores);
     softmax_.start(scores);
+    end_block(scores);
     return narrow<kConfig.dtype>(scores);
   }
 
@@ -120,7 +127,9 @@ class PrefillLoop {
     if constexpr (kConfig.invariant) {
       release_keys();
       apply_options(scores);
-      return {.factor = softmax_.follow(scores), .needed = true};
+      correction = {.factor = softmax_.follow(scores), .needed = true};
+      end_block(scores);
+      return correction;
     }
     while (true) {
       apply_options(scores);
@@ -130,6 +139,7 @@ class PrefillLoop {
       recompute(scores);
     }
     release_keys();
+    end_block(scores);
     return correction;
   }
 
@@ -145,11 +155,41 @@ class PrefillLoop {
     }
   }
 
+  [[nodiscard]] SlabBlock block_in_hand() const {
+    const Slab& slab = work_->slabs[warpgroup_];
+    return {.item = work_->item,
+            .slab = slab,
+            .block = note_.block,
+            .masked = !unmasked_.contains(note_.block),
+            .coverage = note_.coverage_at(first_query_)};
+  }
+
   template <int kWidth>
   void apply_options(Accumulator<kWidth>& scores) {
-    finish_scores<kConfig>(scores, params_, work_->item, work_->slabs[warpgroup_], block_,
-                           /*masked=*/!unmasked_.contains(block_));
+    if constexpr (Shared::kHasBiasTiles) {
+      const auto& tile = biases_.acquire()[warpgroup_];
+      finish_scores<kConfig>(scores, params_, block_in_hand(),
+                             BiasFragments<kWidth>::of_queries(tile, warps_row()));
+    } else {
+      finish_scores<kConfig>(scores, params_, block_in_hand(), BiasElements{params_.variant.bias});
+    }
   }
+
+  /// The probabilities are summed, and will not be made again.
+  template <int kWidth>
+  void end_block(Accumulator<kWidth>& probabilities) {
+    release_bias();
+    if constexpr (kVariant.dropout) {
+      drop<kConfig>(probabilities, params_, dropout_, block_in_hand());
+    }
+  }
+
+  void release_bias() {
+    if constexpr (Shared::kHasBiasTiles) biases_.skip();
+  }
+
+  /// The warp's first row in the slab.
+  static int warps_row() { return thread_index() / kWarpThreads % kWarpgroupWarps * kWarpRows; }
 
   PerRow<float> close() {
     return close_softmax(softmax_, params_, work_->item, work_->slabs[warpgroup_]);
@@ -173,8 +213,12 @@ class PrefillLoop {
   }
 
   [[nodiscard]] Words<4> load_queries(int step) const {
-    const int warp = thread_index() / kWarpThreads % kWarpgroupWarps;
-    return load_matrices(queries_.slot().step_address(warp * kWarpRows, step).bytes);
+    return load_matrices(queries_.slot().step_address(warps_row(), step).bytes);
+  }
+
+  void acquire_keys() {
+    note_ = Shared::take_note(notes_, block_);
+    acquire(keys_);
   }
 
   template <int kWidth>
@@ -189,7 +233,7 @@ class PrefillLoop {
   template <int kWidth>
   Accumulator<kWidth> multiply_keys() {
     Accumulator<kWidth> scores;
-    acquire(keys_);
+    acquire_keys();
     turns_.take([&] { start_scores(scores); });
     wait_for<0>(scores);
     return scores;
@@ -220,10 +264,15 @@ class PrefillLoop {
   typename Shared::QueryCursor queries_;
   typename Shared::KeyCursor keys_;
   typename Shared::ValueCursor values_;
+  typename Shared::NoteCursor notes_;
+  typename Shared::BiasCursor biases_;
+  DropoutStream dropout_;
 
   // The item in hand.
   const Work* work_ = nullptr;
-  int block_ = 0;
+  int block_ = 0;  ///< How many come after this one.
+  BlockNote note_{};
+  int first_query_ = 0;
   Range unmasked_;
   Operand<kConfig.head_dim> held_queries_{};  ///< Unused unless `queries_in_registers`.
   Accumulator<kConfig.value_dim> output_{};

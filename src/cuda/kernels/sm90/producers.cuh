@@ -19,6 +19,8 @@ struct Box {
   int head;
   Range tokens;    ///< Of the span. Rows past these become zeros, and their memory is not read.
   int max_tokens;  ///< What the tensor map was made for.
+  /// A bias's keys. Panels past their end get other columns, which the mask hides.
+  Range columns{.end = kMaxTokens};
 };
 
 /// Starts the copy engine on `box`, and tells `filled` to expect `rows` rows. `encode_tensor_map`
@@ -39,13 +41,24 @@ void load_async(Tile& tile, Barrier& filled, const TensorMap& map, const Box& bo
   if (!elected()) return;
   filled.arrive_expecting(rows * Tile::kPanels * kPanelRowBytes);
   unrolled<Tile::kPanels>([&](int panel) {
+    const int column = box.columns.begin + panel * kPanelColumns;
     asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(tile.chunks[panel])),
-        "l"(&map), "r"(filled.address()), "r"(panel * kPanelColumns), "r"(box.head),
+        "l"(&map), "r"(filled.address()), "r"(column < box.columns.end ? column : 0), "r"(box.head),
         "r"(box.max_tokens - count), "r"(end), "r"(batch)
         : "memory");
   });
+}
+
+/// Starts the copy of the bias from `first` on. Rows from `end_query` on become zeros.
+template <int kRows, int kKeys>
+void load_bias_async(SharedTile<kRows, kKeys>& tile, Barrier& filled, const TensorMap& map,
+                     const Table& bias, const Place& first, int end_query) {
+  const Span rows{.batch = first.batch};
+  const Range queries{.begin = first.query, .end = lesser(end_query, bias.size(-2))};
+  load_async(tile, filled, map, {rows, first.head, queries, kRows, {first.key, bias.size(-1)}},
+             kRows);
 }
 
 /// Calls `body` with each assignment of this block.
@@ -91,11 +104,13 @@ void divide_among_slabs(Assignment<kConfig.slabs>& work, const Planner& planner,
 template <ForwardConfig kConfig>
 void find_items(SharedState<kConfig>& shared, const ForwardParams& params) {
   const Batch& batch = params.planner.batch;
-  if (batch.queries.has_lengths() || batch.keys.has_lengths() || batch.total_keys) {
+  if (batch.queries.has_lengths() || batch.keys.has_lengths() || batch.total_keys ||
+      kVariant.sparse) {
     wait_for_inputs(params);
   }
   Schedule schedule(params);
   auto assignments = shared.assignments();
+  auto notes = shared.notes();
   unsigned warpgroup = 0;
   int wanted_parity = 0;
   const auto draw = [&] {
@@ -106,15 +121,25 @@ void find_items(SharedState<kConfig>& shared, const ForwardParams& params) {
   for (; schedule.seek(); assignments.advance()) {
     Barrier& filled = assignments.reserve();
     auto& work = assignments.slot();
-    work.item = schedule.item();
-    const int keys = work.item.keys.end - first_key_of<kConfig>(work.item, 0);
-    work.blocks = ceil_div<unsigned>(greater(keys, 1), kConfig.key_rows);
+    WorkItem item = schedule.item();
+    const auto blocks = blocks_of<kConfig>(item, params);
+    work.item = item;
+    work.blocks = blocks.count();
     const bool is_short = work.blocks <= kDrawAheadBlocks;
     if (is_short) draw();
     sync_warp();
     divide_among_slabs<kConfig>(work, params.planner, warpgroup);
     sync_warp();
     filled.arrive();
+    if constexpr (kVariant.sparse) {
+      blocks.for_each([&](BlockNote note) {
+        notes.await_empty();
+        notes.slot() = note;
+        sync_warp();
+        notes.filled().arrive();
+        notes.advance();
+      });
+    }
     if (!is_short) {
       shared.item_wanted.wait(wanted_parity);
       wanted_parity ^= 1;
@@ -129,10 +154,35 @@ void find_items(SharedState<kConfig>& shared, const ForwardParams& params) {
   wait_for_previous_kernel();  // So that whatever waits for this kernel waits for that one too.
 }
 
+template <ForwardConfig kConfig, typename Notes, typename Cursor>
+void load_biases(const ForwardParams& params, const Assignment<kConfig.slabs>& work, Notes& notes,
+                 Cursor& tiles) {
+  const WorkItem& item = work.item;
+#pragma unroll 1
+  for (int later = uniform(work.blocks) - 1; later >= 0; --later, tiles.advance()) {
+    const int block = SharedState<kConfig>::take_note(notes, later).block;
+    Barrier& filled = tiles.reserve();
+#pragma unroll 1
+    for (int index = 0; index < kConfig.slabs; ++index) {
+      const Place first{item.sequence.index, item.first_head, work.slabs[index].queries.begin,
+                        first_key_of<kConfig>(item, block)};
+      if (uniform(work.slabs[index].keys) == 0) {
+        filled.arrive();
+      } else {
+        load_bias_async(tiles.slot()[index], filled, params.bias, params.variant.bias, first,
+                        item.sequence.queries.length);
+      }
+    }
+  }
+}
+
+/// Loads Q, and then the bias if it comes in tiles.
 template <ForwardConfig kConfig>
 void load_queries(SharedState<kConfig>& shared, const ForwardParams& params) {
   const TileShape& shape = params.planner.tile;
   auto tiles = shared.queries();
+  [[maybe_unused]] auto notes = shared.notes();
+  [[maybe_unused]] auto biases = shared.biases();
   prefetch_map(params.q);
   wait_for_inputs(params);
   for_each_assignment(shared, [&](const auto& work) {
@@ -150,6 +200,7 @@ void load_queries(SharedState<kConfig>& shared, const ForwardParams& params) {
       }
       tiles.advance();
     }
+    if constexpr (kConfig.bias_stages > 0) load_biases<kConfig>(params, work, notes, biases);
   });
 }
 
@@ -158,16 +209,18 @@ template <ForwardConfig kConfig, typename Cursor>
 void load_blocks(SharedState<kConfig>& shared, const ForwardParams& params, Cursor tiles,
                  const CacheSource& source, Barrier* wanted) {
   constexpr int kRows = kConfig.key_rows;
+  auto notes = shared.notes();
   if (source.has_map) prefetch_map(source.map);
   wait_for_inputs(params);
   for_each_assignment(shared, [&](const auto& work) {
     const WorkItem& item = work.item;
     const int blocks = uniform(work.blocks);
 #pragma unroll 1
-    for (int block = blocks - 1; block >= 0; --block, tiles.advance()) {
-      if (wanted != nullptr && blocks > kDrawAheadBlocks && block + 1 == kDrawAheadBlocks) {
+    for (int later = blocks - 1; later >= 0; --later, tiles.advance()) {
+      if (wanted != nullptr && blocks > kDrawAheadBlocks && later + 1 == kDrawAheadBlocks) {
         wanted->arrive();
       }
+      const int block = shared.take_note(notes, later).block;
       const Range tokens{.begin = first_key_of<kConfig>(item, block), .end = item.keys.end};
       if constexpr (kConfig.gather) {
         const PagedRows<kRows, /*kAligned=*/true> rows(

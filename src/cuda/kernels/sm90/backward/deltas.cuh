@@ -10,25 +10,39 @@
 
 namespace onepass::cuda {
 
-enum class QueryKind : char { kPadding, kBlind, kSeesKeys };
-
-inline QueryKind kind_of(const DeltaParams& params, int entry, int token) {
-  const Batch& batch = params.batch;
-  if (batch.size == 0) return QueryKind::kPadding;
-  int index = entry;
-  if (batch.queries.starts) {
-    // Finds the last sequence that starts at or before the token.
-    for (int after = batch.size; after - index > 1;) {
-      const int middle = index + (after - index) / 2;
-      (batch.queries.start(middle) <= token ? index : after) = middle;
+/// One row of q, as its sequence numbers it.
+class Query {
+ public:
+  Query(const DeltaParams& params, int entry, int token) : params_(params) {
+    const Batch& batch = params.batch;
+    if (batch.size == 0) return;
+    int index = entry;
+    if (batch.queries.starts) {
+      // Finds the last sequence that starts at or before the token.
+      for (int after = batch.size; after - index > 1;) {
+        const int middle = index + (after - index) / 2;
+        (batch.queries.start(middle) <= token ? index : after) = middle;
+      }
     }
+    sequence_ = batch[index];
+    query_ = token - sequence_.queries.first_row;
   }
-  const Sequence sequence = batch[index];
-  const int query = token - sequence.queries.first_row;
-  if (query < 0 || query >= sequence.queries.length) return QueryKind::kPadding;
-  return params.visibility.keys_of(sequence, query).empty() ? QueryKind::kBlind
-                                                            : QueryKind::kSeesKeys;
-}
+
+  [[nodiscard]] bool is_padding() const { return query_ < 0 || query_ >= sequence_.queries.length; }
+
+  /// If not, no block of keys may visit it.
+  [[nodiscard]] bool may_see_keys(int head) const {
+    if (is_padding()) return false;
+    const Range keys = params_.visibility.keys_of(sequence_, query_);
+    if (keys.empty() || !params_.tiles) return !keys.empty();
+    return params_.tiles.row_at(sequence_, head, query_).any_visited(tiles_of(keys));
+  }
+
+ private:
+  const DeltaParams& params_;
+  Sequence sequence_;
+  int query_ = 0;
+};
 
 inline float dot_product(const Words<4>& a, const Words<4>& b) {
   float sum = 0;
@@ -66,9 +80,13 @@ class DeltaRows {
     if (!enabled) return;
 
     const int heads = lesser(kDeltaHeads, params_.out.heads - first_head_);
-    const QueryKind kind = kind_of(params_, entry_, token_);
-    if (lane() < heads) write_delta(first_head_ + lane(), own_dot, kind);
-    if (kind != QueryKind::kSeesKeys) clear_dq(heads);
+    const Query query(params_, entry_, token_);
+    if (lane() < heads) write_delta(first_head_ + lane(), own_dot, query.is_padding());
+    if (!params_.tiles && query.may_see_keys(first_head_)) return;
+#pragma unroll 1
+    for (int head = first_head_; head < first_head_ + heads; ++head) {
+      if (!query.may_see_keys(head)) clear_dq(head);
+    }
   }
 
  private:
@@ -79,20 +97,16 @@ class DeltaRows {
     return reinterpret_cast<Words<4>*>(view.row<unsigned short>(entry_, token_, head));
   }
 
-  void write_delta(int head, float dot, QueryKind kind) const {
+  void write_delta(int head, float dot, bool is_padding) const {
     const HeadsView& dlse = params_.dlse;
     const float delta = dlse.data == nullptr ? dot : dot - *dlse.row<float>(entry_, token_, head);
-    params_.deltas[params_.numbers.row({.batch = entry_}, head, token_)] =
-        kind == QueryKind::kPadding ? 0 : delta;
+    params_.deltas[params_.numbers.row({.batch = entry_}, head, token_)] = is_padding ? 0 : delta;
   }
 
-  void clear_dq(int heads) const {
+  void clear_dq(int head) const {
 #pragma unroll 1
-    for (int head = first_head_; head < first_head_ + heads; ++head) {
-#pragma unroll 1
-      for (int piece = lane(); piece < params_.dq.dim / 8; piece += kDeltaLanes) {
-        pieces_of(params_.dq.view, head)[piece] = {};
-      }
+    for (int piece = lane(); piece < params_.dq.dim / 8; piece += kDeltaLanes) {
+      pieces_of(params_.dq.view, head)[piece] = {};
     }
   }
 

@@ -26,7 +26,9 @@ class KeyLoop {
         values_(shared.values()),
         queries_(shared.queries()),
         douts_(shared.douts()),
-        dscores_(shared.dscores()) {}
+        dscores_(shared.dscores()),
+        biases_(shared.biases()),
+        dropout_(first_dropout_stream(params.variant)) {}
 
   void run(const Job& job, int steps) {
     const Visibility::Reach& seeing = job.slab_steps[slab_];
@@ -38,15 +40,26 @@ class KeyLoop {
 
     keys_.acquire();
     if constexpr (kSumsDk) values_.acquire();
+    int sweep = 0;
+    int step = -1;
 #pragma unroll 1
-    for (int sweep = 0; sweep * sweep_steps < steps; ++sweep) {
-#pragma unroll 1
-      for (int step = 0; step < sweep_steps; ++step) {
-        if (seen.contains(step)) {
-          visit({job.item, slab_, sweep, step, /*masked=*/!unmasked.contains(step)});
-        } else {
-          skip();
+    for (int taken = 0; taken < steps; ++taken) {
+      bool is_partial = false;
+      if constexpr (kVariant.sparse) {
+        queries_.acquire();
+        const StepNote note = shared_.notes[queries_.index()];
+        is_partial = uniform(note.is_partial) != 0;
+        for (step = uniform(note.index) - sweep * sweep_steps; step >= sweep_steps; ++sweep) {
+          step -= sweep_steps;
         }
+      } else if (++step == sweep_steps) {
+        step = 0;
+        ++sweep;
+      }
+      if (seen.contains(step)) {
+        visit({job.item, slab_, sweep, step, /*masked=*/!unmasked.contains(step), is_partial});
+      } else {
+        skip();
       }
     }
     if constexpr (kSumsDk) values_.release();
@@ -60,20 +73,28 @@ class KeyLoop {
   static constexpr bool kSumsDv = kConfig.sums_dv;
   using Scores = Accumulator<kQueries>;
   using Weights = Operand<kQueries>;
+  using Kept = KeptSlots<kQueries>;
   /// They are loaded before a product starts, or the loads would queue behind it.
   using Numbers = typename PerQuery<kQueries>::Held;
 
   /// One product after another. The other two warpgroups keep the tensor cores busy.
   void visit(const KeyRows& rows) {
+    SeenSlots<kQueries> seen;
+    if constexpr (kVariant.sparse) {
+      if (rows.is_partial) seen.ask(params_.variant, StepPlaces(params_.planner, rows));
+    }
     Scores scores;
-    const Numbers lse_bits(queries_.acquire().lse_bits);
+    const Numbers lses(queries_.acquire().lse);
     multiply_transposed_async(scores, slab_of(keys_.slot()), shared_.tile_at(queries_));
+    const Kept kept(dropout_, params_, rows);
     wait_for<0>(scores);
-    const Weights capped = weigh<kConfig>(scores, lse_bits, params_, rows);
+    const Weights sloped = weigh<kConfig>(scores, lses, acquire_bias(), seen, params_, rows);
+    release_bias();
     Weights weights = narrow<kConfig.dtype>(scores);
 
     if constexpr (kSumsDk) {
-      Weights dscores = score_gradients(weights, kConfig.two_weights() ? capped : weights);
+      Weights dscores =
+          score_gradients(weights, kConfig.two_weights() ? sloped : weights, kept, rows);
       start_sum(dk_, dscores, shared_.tile_at(queries_));
       share(dscores);
       wait_for<0>(dk_);
@@ -81,6 +102,7 @@ class KeyLoop {
     } else {
       queries_.release();
       douts_.acquire();
+      kept.drop_others(weights);
       start_sum(dv_, weights, shared_.tile_at(douts_));
       wait_for<0>(dv_);
       douts_.release();
@@ -88,22 +110,36 @@ class KeyLoop {
   }
 
   /// Returns dS, whose arithmetic hides under P · dO. `factors` are P as rounded for that product,
-  /// because registers do not hold P and dP at once in float32.
-  Weights score_gradients(Weights& probabilities, const Weights& factors) {
+  /// because registers do not hold P and dP at once in float32. Under dropout dS needs what that
+  /// product must not get, so the product starts later.
+  Weights score_gradients(Weights& probabilities, const Weights& factors, const Kept& kept,
+                          const KeyRows& rows) {
+    constexpr bool kOverlapsDv = kSumsDv && !kVariant.dropout;
     Scores gradients;
     const Numbers deltas(queries_.slot().deltas);
     douts_.acquire();
     // With one beginning for both products, P is narrowed before dP takes the scores' registers.
     pin(probabilities);
-    if constexpr (kSumsDv) pin(dv_);
+    if constexpr (kOverlapsDv) pin(dv_);
     multiply_transposed_async(gradients, slab_of(values_.slot()), shared_.tile_at(douts_));
-    if constexpr (kSumsDv) accumulate_pieces_async(dv_, probabilities, shared_.tile_at(douts_));
-    wait_for<kSumsDv ? 1 : 0>(gradients);
+    if constexpr (kOverlapsDv) {
+      accumulate_pieces_async(dv_, probabilities, shared_.tile_at(douts_));
+    }
+    wait_for<kOverlapsDv ? 1 : 0>(gradients);
     if constexpr (!kSumsDv) douts_.release();
+    const BiasGradient<kConfig> dbias(params_, rows);
     deltas.for_each(gradients, [&](float& x, float delta, int half, int slot) {
+      if constexpr (kVariant.dropout) {
+        x = kept.has(half, slot) ? x * params_.variant.dropout.scale : 0;
+      }
+      dbias.write(half, slot, (x - delta) * widen<kConfig.dtype>(probabilities, half, slot));
       x = (x - delta) * widen<kConfig.dtype>(factors, half, slot);
     });
     pin(gradients);
+    if constexpr (kSumsDv && !kOverlapsDv) {
+      kept.drop_others(probabilities);
+      start_sum(dv_, probabilities, shared_.tile_at(douts_));
+    }
     dscores_.await_empty();  // Its loop also keeps ptxas from moving the next wait up.
     if constexpr (kSumsDv) {
       wait_for<0>(dv_);
@@ -112,10 +148,23 @@ class KeyLoop {
     return narrow<kConfig.dtype>(gradients);
   }
 
+  auto acquire_bias() {
+    if constexpr (kConfig.bias_stages > 0) {
+      return BiasFragments<kQueries>::of_keys(biases_.acquire(), warps_row());
+    } else {
+      return BiasElements{params_.variant.bias};
+    }
+  }
+
+  void release_bias() {
+    if constexpr (kConfig.bias_stages > 0) biases_.skip();
+  }
+
   /// Lets a step go by in which no query sees this slab's keys.
   void skip() {
     douts_.acquire();  // Where the tiles swap, only this shows that the last Q is done with.
     queries_.skip();
+    release_bias();
     douts_.release();
     if constexpr (kSumsDk) {
       dscores_.await_empty();
@@ -144,7 +193,8 @@ class KeyLoop {
     if (params_.planner.parts() > 1) join_parts(item, place);
     if (!place.is_last) return;
     if constexpr (kSumsDk) store(dk_, params_.scales.scale, params_.dk, item);
-    if constexpr (kSumsDv) store(dv_, 1, params_.dv, item);
+    if constexpr (kSumsDv)
+      store(dv_, kVariant.dropout ? params_.variant.dropout.scale : 1, params_.dv, item);
   }
 
   /// Adds this warp's rows to those of the earlier parts: in registers if its part is the last, and
@@ -205,6 +255,8 @@ class KeyLoop {
   typename Shared::Queries::Cursor queries_;
   typename Shared::Douts::Cursor douts_;
   typename Shared::Dscores::Cursor dscores_;
+  typename Shared::BiasCursor biases_;
+  DropoutStream dropout_;
 
   Accumulator<kConfig.head_dim> dk_{};
   Accumulator<kConfig.value_dim> dv_{};

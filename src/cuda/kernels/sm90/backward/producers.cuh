@@ -33,7 +33,11 @@ void find_jobs(BackwardState<kConfig>& shared, const BackwardParams& params) {
     Job& job = jobs.slot();
     job.item = schedule.item();
     sync_warp();
-    job.steps = params.planner.steps_in(job.item);
+    if constexpr (kVariant.sparse) {
+      job.steps = trim_to_visited(job.item, params.planner, params.variant.sparsity.tiles);
+    } else {
+      job.steps = params.planner.steps_in(job.item);
+    }
     job.sweep_steps = params.planner.steps_in_sweep(job.item);
     if (lane_index() < kKeySlabs) {
       const int first_key = job.item.keys.begin + lane_index() * kSlabRows;
@@ -77,7 +81,7 @@ class StepStatistics {
     unrolled<kRounds>([&](int round) {
       const int query = round * kWarpThreads + lane_index();
       const bool is_blind = lse_[round] == -kInfinity;
-      slot.lse_bits.set(query, is_blind ? kInfinity : lse_[round] * (1 / kLn2));
+      slot.lse.set(query, is_blind ? kInfinity : lse_[round] * (1 / kLseUnit));
       slot.deltas.set(query, is_blind ? 0 : deltas_[round]);  // Its dLSE may be NaN.
     });
     sync_warp();
@@ -90,25 +94,38 @@ class StepStatistics {
   float deltas_[kRounds];
 };
 
-/// Loads each step's Q, dO and statistics.
+/// Loads each step's Q, dO, statistics and bias.
 template <BackwardConfig kConfig>
 void load_steps(BackwardState<kConfig>& shared, const BackwardParams& params) {
   constexpr int kRows = kConfig.query_rows;
   auto queries = shared.queries();
   auto douts = shared.douts();
+  [[maybe_unused]] auto biases = shared.biases();
   shared.for_each_job([&](const Job& job, int steps) {
     const KeyItem item = job.item;  // Shared memory is slow to answer while products run.
+    StepWalk walk;
 #pragma unroll 1
-    for (int index = 0; index < steps; ++index, queries.advance(), douts.advance()) {
-      if (steps > kDrawAheadSteps && index == steps - kDrawAheadSteps) shared.job_wanted.arrive();
-      const KeyStep step = params.planner.step(item, index);
+    for (int taken = 0; taken < steps; ++taken, queries.advance(), douts.advance()) {
+      if (steps > kDrawAheadSteps && taken == steps - kDrawAheadSteps) shared.job_wanted.arrive();
+      walk.advance(params.planner, params.variant.sparsity.tiles, job.item);
+      const KeyStep step = params.planner.step(item, walk.index());
       const StepStatistics<kRows> statistics(params, item.sequence.queries, step);
       const Box box{item.sequence.queries, step.head, step.queries, kRows};
 
       kConfig.swaps_tiles() ? douts.await_empty() : queries.await_empty();
       load_async(shared.tile_at(queries), queries.filled(), params.q, box, kRows);
+      if constexpr (kVariant.sparse) {
+        shared.notes[queries.index()] = {walk.index(), walk.is_partial() ? 1 : 0};
+      }
       statistics.write_to(queries.slot());
       queries.filled().arrive();
+      if constexpr (kConfig.bias_stages > 0) {
+        const Place first{job.item.sequence.index, step.head, step.queries.begin,
+                          job.item.keys.begin};
+        load_bias_async(biases.slot(), biases.reserve(), params.bias, params.variant.bias, first,
+                        step.queries.end);
+        biases.advance();
+      }
       kConfig.swaps_tiles() ? queries.await_empty() : douts.await_empty();
       load_async(shared.tile_at(douts), douts.filled(), params.dout, box, kRows);
     }
@@ -121,7 +138,8 @@ QueryTarget target_of(const BackwardParams& params, const KeyItem& item, int ind
   const Span& span = item.sequence.queries;
   const KeyStep step = params.planner.step(item, index);
   const int token = step.queries.begin;
-  const TermPlace place = params.planner.place_in_queries(item, step);
+  const TermPlace place =
+      place_among_visited(params.planner, params.variant.sparsity.tiles, item, step);
   return {.sum = sums + numbers.row(span, step.head, token) * kConfig.head_dim,
           .rows = static_cast<short>(step.queries.size()),
           .is_last = place.is_last,
@@ -139,20 +157,23 @@ void await_turns(BackwardState<kConfig>& shared, const BackwardParams& params) {
   shared.for_each_job([&](const Job& job, int steps) {
     QueryTarget to{};
     bool is_clear = false;
+    StepWalk walk;
 #pragma unroll 1
-    for (int index = 0; index < steps; ++index, deliveries.advance()) {
-      const int steps_ahead = lane_index() - index % kWarpThreads;
-      if (index % kWarpThreads == 0) {
-        to = target_of<kConfig>(params, job.item, lesser(index + lane_index(), steps - 1));
+    for (int taken = 0; taken < steps; ++taken, deliveries.advance()) {
+      if (walk.advance(params.planner, params.variant.sparsity.tiles, job.item)) {
+        const int last = params.planner.steps_in(job.item) - 1;
+        to = target_of<kConfig>(params, job.item, lesser(walk.lanes_index(), last));
         is_clear = false;
       }
+      const int steps_ahead = walk.steps_to_lanes_own();
       deliveries.await_empty();
       if (steps_ahead == 0) deliveries.slot().to = to;
       sync_warp();
       deliveries.filled().arrive();
       while (any_lane(steps_ahead == 0 && !is_clear)) {
-        if (!is_clear && steps_ahead < kLookAhead)
+        if (!is_clear && Range{.end = kLookAhead}.contains(steps_ahead)) {
           is_clear = has_terms(to.counter, to.earlier_terms);
+        }
       }
       sync_warp();
       deliveries.slot().may_add.arrive();

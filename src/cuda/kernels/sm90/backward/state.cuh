@@ -3,7 +3,8 @@
 
 #include "cuda/kernels/backward_config.cuh"
 #include "cuda/kernels/backward_params.cuh"
-#include "cuda/kernels/common/shared_tile.cuh"
+#include "cuda/kernels/common/sparse_steps.cuh"
+#include "cuda/kernels/sm90/bias_ring.cuh"
 #include "cuda/kernels/sm90/quad_exchange.cuh"
 #include "cuda/kernels/sm90/sync.cuh"
 
@@ -16,8 +17,17 @@ struct alignas(16) Job {
   Visibility::Reach slab_steps[kKeySlabs];
   KeyItem item;
   int sweep_steps;
-  int steps;  ///< Or `kNoMore`.
+  int steps;  ///< Those that a sparse mask leaves, or `kNoMore`.
 };
+
+/// Under a sparse mask: which of the planner's steps comes next.
+struct alignas(8) StepNote {
+  int index;
+  int is_partial;
+};
+
+/// In nats. LSE is kept in bits unless a bias could make that overflow.
+constexpr float kLseUnit = kVariant.in_nats() ? 1 : kLn2;
 
 /// One number for each query of a step. Those that a thread needs for 16 queries are neighbours.
 template <int kQueries>
@@ -87,7 +97,7 @@ struct Ring {
 };
 
 template <BackwardConfig kConfig>
-struct BackwardState {
+struct BackwardState : BiasRing<SharedTile<kConfig.query_rows, kItemKeys>, kConfig.bias_stages> {
   static constexpr int kQueries = kConfig.query_rows;
   static constexpr int kKeyWarps = kKeySlabs * kWarpgroupWarps;
   static constexpr int kQueryWarps = kConfig.sums_dq_and_dk ? kWarpgroupWarps : 0;
@@ -99,7 +109,8 @@ struct BackwardState {
 
   struct QueryStep {
     QueryTile tile;
-    PerQuery<kQueries> lse_bits;  ///< +inf for a query that is absent or has no key.
+    /// In `kLseUnit`s, and +inf for a query that is absent or has no key.
+    PerQuery<kQueries> lse;
     PerQuery<kQueries> deltas;
   };
 
@@ -119,6 +130,7 @@ struct BackwardState {
   QuadExchange<4> exchanges[kKeyWarps + kQueryWarps];
   Jobs::Slots job_slots;
   Deliveries::Slots delivery_slots;
+  StepNote notes[kConfig.query_stages];  ///< They come and go with the queries.
 
   typename Keys::Barriers key_barriers;
   typename Values::Barriers value_barriers;
@@ -127,6 +139,7 @@ struct BackwardState {
   typename Dscores::Barriers dscore_barriers;
   Jobs::Barriers job_barriers;
   Deliveries::Barriers delivery_barriers;
+  RingBarriers<greater(kConfig.bias_stages, 1)> bias_barriers;
   Barrier job_wanted;  ///< The query loader is about to run out of work.
 
   typename Keys::Cursor keys() { return {key_slots, key_barriers}; }
@@ -136,6 +149,7 @@ struct BackwardState {
   typename Dscores::Cursor dscores() { return {dscore_slots, dscore_barriers}; }
   Jobs::Cursor jobs() { return {job_slots, job_barriers}; }
   Deliveries::Cursor deliveries() { return {delivery_slots, delivery_barriers}; }
+  auto biases() { return this->bias_cursor(bias_barriers); }
 
   QueryTile& tile_at(const typename Queries::Cursor& cursor) {
     return swapped(cursor.slot().tile, dout_slots[0], cursor.parity());
@@ -163,6 +177,7 @@ struct BackwardState {
         delivery.added.init(kWarpgroupWarps);
       }
       job_wanted.init(1);
+      if constexpr (kConfig.bias_stages > 0) bias_barriers.init(kKeyWarps);
     }
     publish_to_async_units();
     sync_block();

@@ -1,23 +1,11 @@
 // From k · q to probabilities, given each query's LSE. Rows are keys here, and columns queries.
 #pragma once
 
+#include "cuda/kernels/common/key_rows.cuh"
 #include "cuda/kernels/common/scores.cuh"
 #include "cuda/kernels/sm90/backward/state.cuh"
 
 namespace onepass::cuda {
-
-/// One warpgroup's keys in one step.
-struct KeyRows {
-  const KeyItem& item;
-  int slab;
-  int sweep;
-  int step;
-  bool masked;
-
-  [[nodiscard]] int key(int half) const {
-    return item.keys.begin + slab * kSlabRows + row_in_slab(half);
-  }
-};
 
 /// A key past the sequence's length is hidden too: its score of 0 may lie far above LSE.
 template <int kQueries>
@@ -54,29 +42,44 @@ class AlibiBias {
   float distance_ = 0;  ///< Of the thread's first query from its first key.
 };
 
-/// Turns `scores` into the weights of dV if the kernel sums it, and else into those of dS. With
-/// `two_weights`, returns those of dS.
-template <BackwardConfig kConfig, int kQueries>
+/// Turns `scores` into probabilities, or if the kernel needs only the weights of dS, into those:
+/// the probabilities times the scores' slopes. With `two_weights`, returns those of dS.
+template <BackwardConfig kConfig, int kQueries, typename Bias>
 Operand<kQueries> weigh(Accumulator<kQueries>& scores,
-                        const typename PerQuery<kQueries>::Held& lse_bits,
-                        const BackwardParams& params, const KeyRows& rows) {
+                        const typename PerQuery<kQueries>::Held& lses, const Bias& bias,
+                        const SeenSlots<kQueries>& seen, const BackwardParams& params,
+                        const KeyRows& rows) {
   const GradientScales& scales = params.scales;
-  const AlibiBias<kQueries> bias(params, rows);
-  Accumulator<kQueries> capped{};
-  lse_bits.for_each(scores, [&](float& x, float lse, int half, int slot) {
+  const AlibiBias<kQueries> alibi(params, rows);
+  const StepPlaces places(params.planner, rows);
+  Accumulator<kQueries> sloped{};
+  lses.for_each(scores, [&](float& x, float lse, int half, int slot) {
     const float score = kConfig.softcap ? hyperbolic_tangent(x * scales.to_tanh) : x;
-    const float exponent = score * scales.to_bits - lse;
-    x = power_of_two(kConfig.alibi ? exponent + bias.at(half, slot) : exponent);
-    if constexpr (kConfig.softcap) {
-      (kConfig.sums_dv ? capped.at(half, slot) : x) = x * (1 - score * score);
+    float slope = kConfig.softcap ? 1 - score * score : 1;
+    float exponent = score * scales.to_bits - lse;
+    if constexpr (kVariant.in_nats()) {
+      const Place place = places.of_slot(half, slot);
+      float nats = score * scales.to_nats;
+      slope *= user_derivative(params.variant, place, nats);
+      nats = user_score(params.variant, place, nats);
+      if constexpr (kVariant.bias) nats += bias.at(place, half, slot);
+      exponent = (nats - lse) * (1 / kLn2);
+    }
+    x = power_of_two(kConfig.alibi ? exponent + alibi.at(half, slot) : exponent);
+    if constexpr (kConfig.is_sloped() && kConfig.sums_dq_and_dk) {
+      (kConfig.two_weights() ? sloped.at(half, slot) : x) = x * slope;
     }
   });
   // Masking last also keeps ptxas from putting the exponentials off until they are used.
   if (rows.masked) {
     hide_unseen(scores, params.planner, rows);
-    if constexpr (kConfig.two_weights()) hide_unseen(capped, params.planner, rows);
+    if constexpr (kConfig.two_weights()) hide_unseen(sloped, params.planner, rows);
   }
-  return narrow<kConfig.dtype>(capped);
+  if (kVariant.sparse && rows.is_partial) {
+    seen.hide_others(scores, /*hidden=*/0);
+    if constexpr (kConfig.two_weights()) seen.hide_others(sloped, /*hidden=*/0);
+  }
+  return narrow<kConfig.dtype>(sloped);
 }
 
 }  // namespace onepass::cuda

@@ -1,0 +1,35 @@
+// The way of a bias's gradient from the backward kernel, which writes one term for each score that
+// it visits, to the caller's tensor.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/backward_call.hpp"
+#include "cuda/gpu.hpp"
+
+namespace onepass::cuda {
+
+class BiasTerms {
+ public:
+  [[nodiscard]] static KernelSource source(DType dtype);
+
+  BiasTerms() = default;
+
+  /// The terms are the gradient itself, unless that is broadcast. Then they lie at `workspace`.
+  BiasTerms(const BackwardCall& call, std::uintptr_t workspace);
+
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+  [[nodiscard]] const Table& table() const { return terms_; }
+
+  /// These do nothing if no gradient is wanted.
+  void clear(Gpu& gpu, CUstream stream) const;
+  void sum(Gpu& gpu, CUstream stream) const;
+
+ private:
+  Table gradient_;
+  Table terms_;
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace onepass::cuda

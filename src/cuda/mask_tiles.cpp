@@ -1,0 +1,64 @@
+#include "cuda/mask_tiles.hpp"
+
+#include "cuda/kernel_text.hpp"
+#include "cuda/variant.hpp"
+
+namespace onepass::cuda {
+namespace {
+
+/// More would only queue.
+constexpr Offset kMostBlocks = 1 << 14;
+
+LayerKind mask_of(const LayerKind& layer) {
+  return {.mask = layer.mask, .mask_function = layer.mask_function};
+}
+
+KernelSource source() {
+  return {.name = "mask tiles",
+          .entry = "onepass_mask_tiles",
+          .architecture = kHopper,
+          .text = "#include \"cuda/kernels/mask_tiles.cuh\"\n"};
+}
+
+}  // namespace
+
+std::size_t mask_tile_bytes(const Call& call) {
+  if (!call.sparsity || call.sparsity->has_memory()) return 0;
+  return round_up<std::size_t>(sizeof(int) * call.sparsity->words(), 256);
+}
+
+void make_mask_tiles(Gpu& gpu, const Call& call, std::uintptr_t tile_memory, CUstream stream,
+                     TilesWanted wanted) {
+  LayerKind layer;
+  describe_variant(call, layer);
+  TileParams params{.batch = call.batch, .visibility = call.visibility};
+  fill_variant(params.variant, call, tile_memory);
+  const auto run_step = [&](TileStep step, Offset blocks) {
+    if (blocks == 0) return;
+    params.step = step;
+    gpu.launch(variant_kernel(gpu, key_from('T', {}), mask_of(layer), source),
+               {.blocks = static_cast<int>(blocks), .threads = kTileThreads, .stream = stream},
+               &params);
+  };
+
+  const Sparsity& sparsity = params.variant.sparsity;
+  run_step(TileStep::kPaint,
+           lesser(ceil_div<Offset>(sparsity.bit_words(), kTileThreads), kMostBlocks));
+  const int sheets = SheetBuilder::sheets(call.batch, sparsity.tiles);
+  if (wanted == TilesWanted::kBitsOnly || sheets == 0) return;
+  const Offset most_pieces =
+      Offset{ceil_div(call.batch.queries.tokens, SheetBuilder::kPieceRows * kTileQueries)} *
+      sparsity.tiles.row_words;
+  params.sheet_blocks =
+      static_cast<int>(greater<Offset>(lesser(most_pieces, kMostBlocks / sheets), 1));
+  run_step(TileStep::kClassify, Offset{sheets} * params.sheet_blocks);
+  params.sheet_blocks = 1;
+  run_step(TileStep::kOrder, sheets);
+}
+
+std::vector<KernelSource> mask_tile_kernels(const LayerKind& layer) {
+  if (!variant_config(layer).sparse) return {};
+  return {with_variant(source(), mask_of(layer))};
+}
+
+}  // namespace onepass::cuda
