@@ -115,6 +115,9 @@ struct Problem {
   /// A row's bits then depend on its own query and keys alone: not on its batch mates, nor on how
   /// its prompt was cut into calls. Keys are not split, so small batches decode more slowly.
   bool batch_invariant = false;
+  /// The fast mode, which is lossy: prompts in 16 bits are quantised to 8 in the workspace, and
+  /// multiplied as such. Sequences with few queries stay exact. Only Hopper has it.
+  bool quantize = false;
   /// A hint that saves a launch: no packed sequence has more query rows. 0: unknown. A wrong hint
   /// costs only time.
   std::int64_t max_seqlen_q = 0;

@@ -59,6 +59,7 @@ struct LayerKind {
   bool latent = false;  ///< It passes `qv`.
   bool paged = false;
   bool batch_invariant = false;
+  bool quantize = false;
   bool backward = false;  ///< Also the backward pass, if such a layer has one.
 
   MaskKind mask = MaskKind::kNone;

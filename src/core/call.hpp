@@ -42,6 +42,7 @@ struct Call {
   HeadsView lse;  ///< Its data is null if LSE is not wanted.
   HeadsView qv;   ///< Its data is null if there is none.
   bool batch_invariant = false;
+  bool quantize = false;
   int max_seqlen_q = 0;  ///< A hint. 0: unknown.
   int* plan = nullptr;   ///< Null if none was given. Only `Backend::make_plan` writes to it.
   /// There is a plan, and its groups hold for this layer.

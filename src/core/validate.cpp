@@ -124,6 +124,7 @@ class Validator {
               .lse = lse_ ? lse_view(*lse_) : HeadsView{},
               .qv = problem_.qv ? qv_view(input_("qv", *problem_.qv)) : HeadsView{},
               .batch_invariant = problem_.batch_invariant,
+              .quantize = problem_.quantize,
               .max_seqlen_q = static_cast<int>(lesser<Offset>(problem_.max_seqlen_q, kMaxTokens))};
     add_variants(call, problem_, input_);
     if (plan_) {
