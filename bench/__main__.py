@@ -12,7 +12,6 @@ from typing import TypeVar
 import torch
 from tqdm import tqdm
 
-import onepass
 from bench import backward, capture, overheads, timing, workloads
 from bench.contenders import (
     INVARIANT,
@@ -27,7 +26,7 @@ from bench.contenders import (
 from bench.real import measure_layer
 from bench.recorded import add_recorded_fa3
 from bench.reference import SampledCheck
-from bench.report import Report
+from bench.report import Report, new_report
 from bench.rows import measure
 from bench.workloads import Workload
 
@@ -70,14 +69,6 @@ def _progress(items: Sequence[Item], title: str) -> Iterator[Item]:
     yield from tqdm(items, desc=title, leave=False, disable=not items, mininterval=2)
 
 
-def _new_report(device: str) -> Report:
-    versions = {OURS: onepass.__version__, "torch": str(torch.__version__)}
-    if device == "cpu":
-        return Report(device, f"CPU, {torch.get_num_threads()} threads", versions)
-    versions["cudnn"] = str(torch.backends.cudnn.version())
-    return Report(device, torch.cuda.get_device_name(), versions)
-
-
 def run(arguments: argparse.Namespace) -> Report:
     device, path = arguments.device, arguments.workloads
     if device == "cuda" and not torch.cuda.is_available():
@@ -93,7 +84,7 @@ def run(arguments: argparse.Namespace) -> Report:
     if arguments.real is not None:
         layers = capture.load(Path(arguments.real)) if arguments.real else capture.capture()
 
-    report = _new_report(device)
+    report = new_report(device)
     peers = PEERS[device] if arguments.peers is None else arguments.peers
     contenders: dict[str, Contender] = {OURS: backward.ours if arguments.backward else ours}
     load = backward.load_peer if arguments.backward else load_peer

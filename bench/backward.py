@@ -40,7 +40,7 @@ def backward_rows(chosen: Sequence[Workload]) -> list[Workload]:
     return [BackwardWorkload(**asdict(workload)) for workload in chosen if workload.backward]
 
 
-def _dout_for(inputs: Inputs) -> Tensor:
+def dout_for(inputs: Inputs) -> Tensor:
     q = inputs.q
     generator = torch.Generator(q.device).manual_seed(DOUT_SEED)
     return q.new_empty(*q.shape[:-1], inputs.v.shape[-1]).normal_(generator=generator)
@@ -79,7 +79,7 @@ def ours(workload: Workload) -> Call:
             "cu_seqlens_k": inputs.cu_seqlens_k,
         }
         out, lse = onepass.attention(*qkv, return_lse=True, **options)
-        return partial(onepass.attention_backward, _dout_for(inputs), *qkv, out, lse, **options)
+        return partial(onepass.attention_backward, dout_for(inputs), *qkv, out, lse, **options)
 
     return _after_forward(forward)
 
@@ -90,7 +90,7 @@ def through_autograd(peer: Contender, workload: Workload) -> Call:
     def forward(inputs: Inputs) -> Callable[[], Gradients]:
         q, k, v = (x.detach().requires_grad_() for x in (inputs.q, inputs.k, inputs.v))
         out = attend(replace(inputs, q=q, k=k, v=v))
-        return partial(torch.autograd.grad, out, (q, k, v), _dout_for(inputs), retain_graph=True)
+        return partial(torch.autograd.grad, out, (q, k, v), dout_for(inputs), retain_graph=True)
 
     return _after_forward(forward)
 
@@ -110,7 +110,7 @@ class GradientCheck:
             (lengths.index(max(lengths)), 0),
             (len(lengths) - 1, workload.kv_heads - 1),
         ]
-        samples = list(self._sampled(inputs.q, inputs.k, inputs.v, _dout_for(inputs)))
+        samples = list(self._sampled(inputs.q, inputs.k, inputs.v, dout_for(inputs)))
         exact, plain = (
             _joined([self._plain_gradients(dtype, *sample) for sample in samples])
             for dtype in (torch.float64, inputs.q.dtype)

@@ -24,9 +24,15 @@ def plain_attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    kept: Tensor | None = None,
     float8_weights: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Out and LSE for `rows` of one (tokens, heads, dim) sequence, all in the inputs' type."""
+    """Out and LSE for `rows` of one (tokens, heads, dim) sequence, all in the inputs' type.
+
+    `mask`, `bias` and `kept`, which is dropout's factor, broadcast to (heads, rows, keys).
+    """
     (queries, heads, dim), (keys, kv_heads, _) = q.shape, k.shape
     if rows is None:
         rows = torch.arange(queries, device=q.device)
@@ -43,6 +49,8 @@ def plain_attention(
         visible &= key <= position + right
     if chunk:
         visible &= key // chunk == position // chunk
+    if mask is not None:
+        visible = visible & mask
 
     groups = (kv_heads, heads // kv_heads)
     scores = torch.einsum("ihgd,jhd->hgij", q[rows].unflatten(1, groups), k).flatten(0, 1)
@@ -51,12 +59,17 @@ def plain_attention(
         scores = softcap * torch.tanh(scores / softcap)
     if alibi_slopes is not None:
         scores = scores - (alibi_slopes.double()[:, None, None] * (position - key).abs()).to(q)
+    if bias is not None:
+        scores = scores + bias.to(q)
+        visible = visible & ~bias.isneginf()
     sink = scores.new_full((heads, len(rows), 1), -torch.inf)
     if sinks is not None:
         sink[:] = sinks[:, None, None]
     scores = torch.cat([scores.masked_fill(~visible, -torch.inf), sink], dim=-1)
 
     weights = scores.softmax(-1)[..., :-1].masked_fill(~visible, 0)
+    if kept is not None:
+        weights = weights * kept.to(q)
     if float8_weights:
         unit = weights.amax(-1, keepdim=True).clamp(min=torch.finfo(q.dtype).tiny) / 256
         weights = (weights / unit).to(torch.float8_e4m3fn).to(q.dtype) * unit

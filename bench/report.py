@@ -6,6 +6,9 @@ from dataclasses import asdict, dataclass, field
 from itertools import product
 from typing import Any
 
+import torch
+
+import onepass
 from bench.contenders import INVARIANT, ORDERED_FA3, OUR_MODES, OURS, PLANLESS
 from bench.overheads import PLANNED_SEQUENCES
 from bench.real import LayerResult
@@ -111,6 +114,14 @@ class Report:
         for name, features in self.not_supported.items():
             by_reason.setdefault(f"not supported yet ({', '.join(features)})", []).append(name)
         return [f"{reason}: {', '.join(names)}" for reason, names in by_reason.items()]
+
+
+def new_report(device: str) -> Report:
+    versions = {OURS: onepass.__version__, "torch": str(torch.__version__)}
+    if device == "cpu":
+        return Report(device, f"CPU, {torch.get_num_threads()} threads", versions)
+    versions["cudnn"] = str(torch.backends.cudnn.version())
+    return Report(device, torch.cuda.get_device_name(), versions)
 
 
 def _mode_costs(rows: Sequence[Row]) -> list[str]:

@@ -1,0 +1,1 @@
+"""`python -m bench.masks`: masks, bias and dropout, beside FlexAttention and cuDNN."""
