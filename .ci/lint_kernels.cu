@@ -47,14 +47,14 @@ void wgmma(float (&results)[kResults], const Left& left, unsigned long long righ
 #elif ONEPASS_LINTED == 3
 #include "cuda/kernels/plan.cuh"
 #elif ONEPASS_LINTED == 4
-#include "cuda/kernels/sm90/backward/deltas.cuh"
+#include "cuda/kernels/deltas.cuh"
+#include "cuda/kernels/sinks.cuh"
 #include "cuda/kernels/sm90/backward/kernel.cuh"
-#include "cuda/kernels/sm90/backward/sinks.cuh"
 #else
-#include "cuda/kernels/sm90/copy.cuh"
+#include "cuda/kernels/copy.cuh"
+#include "cuda/kernels/merge.cuh"
 #include "cuda/kernels/sm90/forward.cuh"
-#include "cuda/kernels/sm90/merge.cuh"
-#include "cuda/kernels/sm90/write_cache.cuh"
+#include "cuda/kernels/write_cache.cuh"
 #endif
 
 #pragma clang force_cuda_host_device end

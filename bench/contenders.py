@@ -6,6 +6,7 @@ from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -123,6 +124,31 @@ def sdpa(backend: SDPBackend, workload: Workload) -> Call:
     return call
 
 
+def flash_attention_2(workload: Workload) -> Call:
+    """PyTorch's copy, whose own operator takes the packed batches and windows that SDPA does not."""
+    if workload.page or workload.float8 or not (workload.ragged or workload.window is not None):
+        return sdpa(SDPBackend.FLASH_ATTENTION, workload)
+
+    def call(inputs: Inputs) -> Tensor:
+        out: Tensor = torch.ops.aten._flash_attention_forward(
+            inputs.q,
+            inputs.k,
+            inputs.v,
+            inputs.cu_seqlens_q,
+            inputs.cu_seqlens_k,
+            max(workload.query_lengths),
+            max(workload.key_lengths),
+            dropout_p=0.0,
+            is_causal=workload.causal,
+            return_debug_mask=False,
+            window_size_left=workload.window,
+            window_size_right=None if workload.window is None or not workload.causal else 0,
+        )[0]
+        return out
+
+    return call
+
+
 def paged_flash_attention(module: ModuleType, workload: Workload) -> Planned:
     """FlashAttention-3 over a paged cache, with its scheduler's metadata as the plan."""
     if not hasattr(module, "get_scheduler_metadata"):
@@ -210,7 +236,9 @@ def load_peer(name: str) -> Contender:
         return flash_attention("flash_attn_interface", unbounded=-1, deterministic=True)
     if name == "fa4":
         return flash_attention("flash_attn.cute", unbounded=None)
-    # PyTorch's flash back end is FlashAttention-2 on CUDA, and a kernel of its own on the CPU.
+    if name == "fa2":
+        return flash_attention_2
+    # On the CPU, PyTorch's flash back end is a kernel of its own.
     return partial(
         sdpa, SDPBackend.CUDNN_ATTENTION if name == "cudnn" else SDPBackend.FLASH_ATTENTION
     )

@@ -5,16 +5,12 @@
 #include <cstdint>
 
 #include "core/blocks.hpp"
+#include "core/portable/float8.hpp"
 #include "core/portable/range.hpp"
 #include "core/portable/views.hpp"
 #include "onepass/dtype.hpp"
 
 namespace onepass {
-
-/// Drops the low `count` bits, rounding to nearest and ties to even.
-constexpr std::uint32_t round_off(std::uint32_t bits, int count) {
-  return (bits + (1U << (count - 1)) - 1 + ((bits >> count) & 1)) >> count;
-}
 
 constexpr std::uint16_t narrow_bfloat16(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
@@ -45,21 +41,6 @@ constexpr float widen_float8(std::uint8_t byte) {
 /// `which` is 0 for the low four bits, and 1 for the high four.
 constexpr int widen_int4(std::uint8_t pair, int which) {
   return ((pair >> 4 * which & 15) ^ 8) - 8;
-}
-
-/// E4M3. What is too large, infinity included, becomes the largest number, 448.
-constexpr std::uint8_t narrow_float8(float value) {
-  constexpr std::uint32_t kExponentShift = (127U - 7U) << 23;
-  const auto bits = std::bit_cast<std::uint32_t>(value);
-  const std::uint32_t magnitude = bits & 0x7fffffffU;
-  const std::uint32_t normal = lesser(round_off(magnitude - kExponentShift, 20), 0x7eU);
-  // Floats just above 2^14 are 2^-9 apart, as E4M3's subnormals are.
-  const std::uint32_t subnormal =
-      std::bit_cast<std::uint32_t>(float_from_bits(magnitude) + 0x1p14F) -
-      std::bit_cast<std::uint32_t>(0x1p14F);
-  const std::uint32_t number =
-      magnitude < std::bit_cast<std::uint32_t>(0x1p-6F) ? subnormal : normal;
-  return ((bits >> 24) & 0x80U) | (magnitude > 0x7f800000U ? 0x7fU : number);
 }
 
 inline float read_float(const void* data, DType dtype, Offset index) {

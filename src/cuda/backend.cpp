@@ -5,6 +5,7 @@
 #include <string>
 
 #include "core/errors.hpp"
+#include "core/os.hpp"
 #include "cuda/backward.hpp"
 #include "cuda/cache.hpp"
 #include "cuda/disk_cache.hpp"
@@ -28,6 +29,10 @@ void add_gpus(BackendInfo& info) {
 }
 
 void add_compiler(BackendInfo& info) {
+  if (!may_compile()) {
+    info.details.emplace_back("nvrtc", "not used, as ONEPASS_NO_COMPILE is set");
+    return;
+  }
   const Nvrtc& compiler = nvrtc();
   info.details.emplace_back("nvrtc",
                             concat(compiler.version.text(), " (", compiler.path.string(), ")"));
@@ -51,6 +56,9 @@ class CudaBackend final : public Backend {
       } catch (const std::exception& error) {
         if (info.unavailable.empty()) info.unavailable = error.what();
       }
+    }
+    if (const auto other = os::environment("ONEPASS_IMITATE")) {
+      info.details.emplace_back("imitates", *other);
     }
     const std::string cache = DiskCache::from_environment().folder();
     info.details.emplace_back("cache", cache.empty() ? "none; set ONEPASS_CACHE_DIR" : cache);
@@ -115,7 +123,7 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] std::size_t backward_workspace_bytes(const BackwardCall& call) const override {
     require_supported(call.forward.dtype);
-    return cuda::backward_workspace_bytes(call);
+    return cuda::backward_workspace_bytes(Gpu::at(call.forward.device.index), call);
   }
 
   void backward(const BackwardCall& call, const Execution& execution) const override {

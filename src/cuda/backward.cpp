@@ -12,6 +12,7 @@
 #include "cuda/bias_gradient.hpp"
 #include "cuda/gpu.hpp"
 #include "cuda/kernels/backward_params.cuh"
+#include "cuda/kernels/sm80/shapes.cuh"
 #include "cuda/mask_tiles.hpp"
 #include "cuda/staging.hpp"
 #include "cuda/tensor_map.hpp"
@@ -42,12 +43,13 @@ class Workspace {
  public:
   static constexpr int kMostKernels = 2;
 
-  Workspace(const BackwardCall& backward, void* memory)
+  Workspace(const BackwardCall& backward, const Architecture& architecture, void* memory)
       : start_(round_up(std::bit_cast<std::uintptr_t>(memory), kAlignment)), end_(start_) {
     const Call& call = backward.forward;
     const Batch& batch = call.batch;
-    const BackwardConfig config = choose_configs(call, backward_layer(backward)).back();
-    const bool sums_queries = batch.keys.tokens > kItemKeys;
+    const BackwardConfig config =
+        choose_configs(call, backward_layer(backward), architecture).back();
+    const bool sums_queries = batch.keys.tokens > item_keys_of(config, architecture);
     const int summed_kv_heads = parts_of_group(call) > 1 ? batch.kv_heads() : 0;
     const RowNumbers queries = numbers_of(call, batch.queries);
     const RowNumbers keys = numbers_of(call, batch.keys);
@@ -137,7 +139,8 @@ class BackwardPass {
   }
 
   void run() const {
-    const std::vector<BackwardConfig> configs = choose_configs(forward_, layer_);
+    const std::vector<BackwardConfig> configs =
+        choose_configs(forward_, layer_, gpu_.architecture());
     // A function that does not compile is refused before anything is written.
     if (layer_.mask_function != nullptr || layer_.score_function != nullptr) {
       static_cast<void>(kernel_of(configs.front()));
@@ -163,7 +166,8 @@ class BackwardPass {
 
  private:
   [[nodiscard]] CUfunction kernel_of(const BackwardConfig& config) const {
-    return variant_kernel(gpu_, key_of(config), layer_, [&] { return source_of(config); });
+    return variant_kernel(gpu_, key_of(config), layer_,
+                          [&] { return source_of(config, gpu_.architecture()); });
   }
 
   void find_deltas() const {
@@ -189,16 +193,23 @@ class BackwardPass {
   }
 
   void sum_gradients(const BackwardConfig& config, const Workspace::KernelsOwn& own) const {
-    const KeyPlanner planner = plan_backward(forward_, config, multiprocessors_);
+    const Architecture& architecture = gpu_.architecture();
+    const bool is_hopper = architecture.is_hopper();
+    const KeyPlanner planner = plan_backward(forward_, config, architecture, multiprocessors_);
     const int items = planner.most_items();
     if (items == 0) return;
-    const BoxShape query_box{.tokens = config.query_rows};
-    const BoxShape key_box{.tokens = kItemKeys};
+    const auto map_of = [&](const Staging::Staged& tensor, int tokens) {
+      return is_hopper ? encode_tensor_map(tensor.aligned, {.tokens = tokens}) : TensorMap{};
+    };
     const BackwardParams params{
-        .q = encode_tensor_map(inputs_.q.aligned, query_box),
-        .k = encode_tensor_map(inputs_.k.aligned, key_box),
-        .v = encode_tensor_map(inputs_.v.aligned, key_box),
-        .dout = encode_tensor_map(gradients_.out.aligned, query_box),
+        .q = map_of(inputs_.q, config.query_rows),
+        .k = map_of(inputs_.k, kItemKeys),
+        .v = map_of(inputs_.v, kItemKeys),
+        .dout = map_of(gradients_.out, config.query_rows),
+        .rows = {.q = rows_of(inputs_.q.aligned),
+                 .k = rows_of(inputs_.k.aligned),
+                 .v = rows_of(inputs_.v.aligned),
+                 .dout = rows_of(gradients_.out.aligned)},
         .lse = forward_.lse,
         .deltas = workspace_.deltas,
         .dq = gradients_.q.aligned,
@@ -214,11 +225,12 @@ class BackwardPass {
         .variant = variant_,
         .bias = config.bias_stages > 0 ? encode_bias_map(forward_, config.query_rows) : TensorMap{},
         .bias_terms = workspace_.bias_terms.table()};
-    const Launch launch{.blocks = lesser(items, multiprocessors_),
-                        .threads = kBackwardThreads,
-                        .shared_bytes = kSharedBytes,
-                        .stream = stream_,
-                        .leaves_margin = leaves_margin_};
+    const Launch launch{
+        .blocks = lesser(items, multiprocessors_),
+        .threads = is_hopper ? kBackwardThreads : GradientShape::kThreads,
+        .shared_bytes = is_hopper ? kSharedBytes : GradientShape{config}.shared_bytes(),
+        .stream = stream_,
+        .leaves_margin = leaves_margin_};
     gpu_.launch(kernel_of(config), launch, &params);
   }
 
@@ -249,24 +261,25 @@ class BackwardPass {
 
 }  // namespace
 
-std::size_t backward_workspace_bytes(const BackwardCall& call) {
-  return Workspace(call, nullptr).bytes();
+std::size_t backward_workspace_bytes(const Gpu& gpu, const BackwardCall& call) {
+  return Workspace(call, gpu.architecture(), nullptr).bytes();
 }
 
 void backward(Gpu& gpu, const BackwardCall& call, const Execution& execution) {
-  const Workspace workspace(call, execution.workspace.data());
+  const Workspace workspace(call, gpu.architecture(), execution.workspace.data());
   require(execution.workspace.size() >= workspace.bytes(), "workspace has ",
           execution.workspace.size(), " bytes but needs ", workspace.bytes(),
           ", as backward_workspace_bytes() says");
   BackwardPass(gpu, call, workspace, execution).run();
 }
 
-std::vector<KernelSource> backward_kernels(const LayerKind& layer) {
+std::vector<KernelSource> backward_kernels(const LayerKind& layer,
+                                           const Architecture& architecture) {
   const bool only_serves = layer.paged || layer.latent || layer.cache_dtype;
   if (only_serves || greater(layer.head_dim, layer.value_dim) > kMaxBackwardHeadDim) return {};
   std::vector<KernelSource> kernels{deltas_source(layer.dtype), sinks_source()};
-  for (const BackwardConfig& config : backward_configs(layer)) {
-    kernels.push_back(with_variant(source_of(config), layer));
+  for (const BackwardConfig& config : backward_configs(layer, architecture)) {
+    kernels.push_back(with_variant(source_of(config, architecture), layer));
   }
   if (layer.bias_gradient && layer.bias_dtype)
     kernels.push_back(BiasTerms::source(*layer.bias_dtype));

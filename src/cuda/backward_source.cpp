@@ -5,7 +5,7 @@
 #include <string>
 
 #include "core/errors.hpp"
-#include "cuda/gpu.hpp"
+#include "cuda/backward_tiling.hpp"
 #include "cuda/kernel_text.hpp"
 
 namespace onepass::cuda {
@@ -53,24 +53,24 @@ std::set<std::string> overloads_for(const BackwardConfig& config) {
 
 }  // namespace
 
-KernelSource source_of(const BackwardConfig& config) {
-  return {
-      .name = concat("backward ", layer_name(config), ",", config.sums_dq_and_dk ? " dq dk" : "",
-                     config.sums_dv ? " dv" : "", ", tile ", config.query_rows, "x", kItemKeys),
-      .entry = "onepass_backward",
-      .architecture = kHopper,
-      .text = kernel_text("Backward", "backward_config.cuh", fields_of(config),
-                          overloads_for(config), "sm90/backward/kernel.cuh")};
+KernelSource source_of(const BackwardConfig& config, const Architecture& architecture) {
+  const bool is_hopper = architecture.is_hopper();
+  return {.name = concat("backward ", layer_name(config), ",",
+                         config.sums_dq_and_dk ? " dq dk" : "", config.sums_dv ? " dv" : "",
+                         ", tile ", config.query_rows, "x", item_keys_of(config, architecture)),
+          .entry = "onepass_backward",
+          .text = kernel_text("Backward", "backward_config.cuh", fields_of(config),
+                              is_hopper ? overloads_for(config) : std::set<std::string>{},
+                              is_hopper ? "sm90/backward/kernel.cuh" : "sm80/backward.cuh")};
 }
 
 std::uint64_t key_of(const BackwardConfig& config) { return key_from('B', fields_of(config)); }
 
 KernelSource deltas_source(DType dtype) {
-  return {.name = concat("backward ", name_of(dtype), ", deltas"),
-          .entry = "onepass_deltas",
-          .architecture = kHopper,
-          .text = kernel_text("Delta", "backward_config.cuh", delta_fields(dtype), {},
-                              "sm90/backward/deltas.cuh")};
+  return {
+      .name = concat("backward ", name_of(dtype), ", deltas"),
+      .entry = "onepass_deltas",
+      .text = kernel_text("Delta", "backward_config.cuh", delta_fields(dtype), {}, "deltas.cuh")};
 }
 
 std::uint64_t deltas_key(DType dtype) { return key_from('O', delta_fields(dtype)); }
@@ -78,8 +78,7 @@ std::uint64_t deltas_key(DType dtype) { return key_from('O', delta_fields(dtype)
 KernelSource sinks_source() {
   return {.name = "backward, sinks",
           .entry = "onepass_sinks",
-          .architecture = kHopper,
-          .text = "#include \"cuda/kernels/sm90/backward/sinks.cuh\"\n"};
+          .text = "#include \"cuda/kernels/sinks.cuh\"\n"};
 }
 
 std::uint64_t sinks_key() { return key_from('S', {}); }

@@ -4,11 +4,13 @@
 #include <cstdint>
 
 #include "cuda/kernel_source.hpp"
+#include "cuda/kernels/architectures.cuh"
 #include "cuda/kernels/backward_config.cuh"
 
 namespace onepass::cuda {
 
-[[nodiscard]] KernelSource source_of(const BackwardConfig& config);
+[[nodiscard]] KernelSource source_of(const BackwardConfig& config,
+                                     const Architecture& architecture);
 [[nodiscard]] std::uint64_t key_of(const BackwardConfig& config);
 
 [[nodiscard]] KernelSource deltas_source(DType dtype);

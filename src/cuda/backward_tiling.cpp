@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "cuda/variant.hpp"
+#include "cuda/warp_tiling.hpp"
 
 namespace onepass::cuda {
 namespace {
@@ -101,18 +102,21 @@ BackwardConfig smallest_for(const LayerKind& layer) {
 }
 
 /// Steps of twice the queries share each step's fixed costs, which matters most to small heads.
-std::optional<BackwardConfig> with_long_steps(const LayerKind& layer) {
+std::optional<BackwardConfig> with_long_steps(const LayerKind& layer,
+                                              const Architecture& architecture) {
   BackwardConfig config = smallest_for(layer);
   config.query_rows *= 2;
   const bool is_small = greater(config.head_dim, config.value_dim) <= kPanelColumns;
   if (!is_small || layer.softcap || layer.alibi || !variant_config(layer).is_plain()) {
     return std::nullopt;
   }
-  return grown(config, layer);
+  return architecture.is_hopper() ? grown(config, layer) : fit_warps(config, layer, architecture);
 }
 
-std::vector<BackwardConfig> with_short_steps(const LayerKind& layer) {
+std::vector<BackwardConfig> with_short_steps(const LayerKind& layer,
+                                             const Architecture& architecture) {
   const BackwardConfig whole = smallest_for(layer);
+  if (!architecture.is_hopper()) return {fit_warps(whole, layer, architecture)};
   if (fits(whole)) return {grown(whole, layer)};
   BackwardConfig values = whole;
   BackwardConfig others = whole;
@@ -123,9 +127,10 @@ std::vector<BackwardConfig> with_short_steps(const LayerKind& layer) {
 
 }  // namespace
 
-std::vector<BackwardConfig> backward_configs(const LayerKind& layer) {
-  std::vector<BackwardConfig> configs = with_short_steps(layer);
-  if (const auto config = with_long_steps(layer)) configs.push_back(*config);
+std::vector<BackwardConfig> backward_configs(const LayerKind& layer,
+                                             const Architecture& architecture) {
+  std::vector<BackwardConfig> configs = with_short_steps(layer, architecture);
+  if (const auto config = with_long_steps(layer, architecture)) configs.push_back(*config);
   return configs;
 }
 
@@ -141,12 +146,17 @@ LayerKind backward_layer(const BackwardCall& call) {
   return layer;
 }
 
-std::vector<BackwardConfig> choose_configs(const Call& call, const LayerKind& layer) {
+std::vector<BackwardConfig> choose_configs(const Call& call, const LayerKind& layer,
+                                           const Architecture& architecture) {
   // Where few queries see a block, long steps would be half empty.
   constexpr int kFewestTiles = 8;
-  const auto config = with_long_steps(layer);
+  const auto config = with_long_steps(layer, architecture);
   if (config && TypicalSequence(call).most_tiles >= kFewestTiles) return {*config};
-  return with_short_steps(layer);
+  return with_short_steps(layer, architecture);
+}
+
+int item_keys_of(const BackwardConfig& config, const Architecture& architecture) {
+  return architecture.is_hopper() ? kItemKeys : GradientShape{config}.item_keys();
 }
 
 int parts_of_group(const Call& call) {
@@ -182,10 +192,12 @@ int parts_of_group(const Call& call) {
   return best;
 }
 
-KeyPlanner plan_backward(const Call& call, const BackwardConfig& config, int multiprocessors) {
+KeyPlanner plan_backward(const Call& call, const BackwardConfig& config,
+                         const Architecture& architecture, int multiprocessors) {
   const int parts = parts_of_group(call);
   const KeyOrder order = order_for(call, call.batch.group / parts, multiprocessors);
-  return {call.batch, call.visibility, config.query_rows, parts, order};
+  return {call.batch, call.visibility, config.query_rows,
+          parts,      order,           item_keys_of(config, architecture)};
 }
 
 }  // namespace onepass::cuda

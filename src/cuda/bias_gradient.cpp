@@ -13,7 +13,6 @@ namespace {
 KernelSource plain_source() {
   return {.name = "backward, sums",
           .entry = "onepass_bias_sum",
-          .architecture = kHopper,
           .text = "#include \"cuda/kernels/bias_sum.cuh\"\n"};
 }
 

@@ -16,9 +16,8 @@ struct RowKernel {
   [[nodiscard]] KernelSource source(bool aligned) const {
     return {.name = concat(name, aligned ? "" : ", any alignment"),
             .entry = concat("onepass_", name),
-            .architecture = kHopper,
             .text = concat("constexpr bool kRowsAreAligned = ", aligned,
-                           ";\n#include \"cuda/kernels/sm90/", name, ".cuh\"\n")};
+                           ";\n#include \"cuda/kernels/", name, ".cuh\"\n")};
   }
 
   void launch(Gpu& gpu, bool aligned, int blocks, CUstream stream, const void* params) const {

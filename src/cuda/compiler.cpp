@@ -10,13 +10,15 @@ namespace onepass::cuda {
 namespace {
 
 std::vector<std::string> options_for(const KernelSource& source) {
-  return {
+  std::vector<std::string> options{
       "-arch=" + source.architecture,
       "-std=c++20",
       "-default-device",  // So that headers shared with the host need no annotations.
       "-Xptxas=-v",
       "-Xptxas=--register-usage-level=10",
   };
+  if (source.imitated != 0) options.push_back(concat("-DONEPASS_CAPABILITY=", source.imitated));
+  return options;
 }
 
 void check(nvrtcResult result, const char* what) {

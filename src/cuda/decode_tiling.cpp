@@ -24,12 +24,19 @@ int key_bytes(const DecodeConfig& config) {
   return 2 * (config.key_units() + config.value_units());
 }
 
-void fit_wide(DecodeConfig& config) {
+void fit_wide(DecodeConfig& config, int shared_bytes) {
   config.head_dim = round_up(config.head_dim, kPanelColumns);
   config.value_dim = round_up(config.value_dim, 2 * kPanelColumns);
+  if (!config.hopper) {
+    config.key_rows = 32;
+    config.stages = 2;
+    if (config.shared_bytes() > shared_bytes) config.key_rows = 16;
+    config.stages = 3;
+    config.step_keys = config.key_rows;
+    return;
+  }
   const int columns = config.head_dim + config.value_dim;
-  const int room =
-      kSharedBytes - 11 * 1024 - tile_bytes(kSlabRows, config.latent ? columns : config.head_dim);
+  const int room = kSharedBytes - 11 * 1024 - tile_bytes(kSlabRows, config.query_columns());
   config.key_rows = 2 * tile_bytes(64, columns) <= room ? 64 : 32;
   config.stages = lesser(room / tile_bytes(config.key_rows, columns), 4);
   config.step_keys = config.key_rows;
@@ -40,16 +47,14 @@ void fit_narrow_output(DecodeConfig& config) {
   config.head_dim = round_up(config.head_dim, step);
   config.value_dim = round_up(config.value_dim, step);
   if (config.value_parts() > 1) config.value_dim = 256;
-  const auto block_bytes = [&] {
-    return tile_bytes(config.key_rows, config.key_units()) +
-           tile_bytes(config.key_rows, config.value_units());
-  };
   config.key_rows = 256;
-  while (block_bytes() > 64 * 1024) config.key_rows /= 2;
+  while (config.block_bytes() > config.slabs() * 32 * 1024) config.key_rows /= 2;
+  // Each warp should have a step of every block.
+  if (!config.hopper && config.key_rows < 128) config.step_keys = 16;
   if (config.head_dim > 192) config.step_keys = 16;  // The queries take most spare registers.
   // More in flight only lengthens the queue that page numbers and queries must also pass. A block
   // of integers holds fewer bytes.
-  config.stages = config.has_token_scales() ? 3 : 2;
+  config.stages = config.has_token_scales() || !config.hopper ? 3 : 2;
 }
 
 }  // namespace
@@ -58,7 +63,7 @@ bool is_wide(const LayerKind& layer) {
   return layer.latent || layer.head_dim > 256 || layer.value_dim > 256;
 }
 
-DecodeConfig decode_config(const LayerKind& layer, bool aligned) {
+DecodeConfig decode_config(const LayerKind& layer, bool aligned, const Architecture& architecture) {
   DecodeConfig config{.dtype = layer.dtype,
                       .cache_dtype = layer.cache_dtype.value_or(layer.dtype),
                       .head_dim = layer.head_dim,
@@ -69,16 +74,14 @@ DecodeConfig decode_config(const LayerKind& layer, bool aligned) {
                       .latent = layer.latent,
                       .aligned = aligned,
                       .invariant = layer.batch_invariant && !is_wide(layer),
-                      .wide = is_wide(layer)};
-  if (!config.wide) {
-    fit_narrow_output(config);
-    return config;
-  }
-  if (is_narrow(config.cache_dtype)) {
+                      .wide = is_wide(layer),
+                      .hopper = architecture.is_hopper()};
+  if (config.wide && is_narrow(config.cache_dtype)) {
     fail(ErrorCode::kUnsupported, "k is ", name_of(config.cache_dtype),
          ", but on CUDA a narrow cache needs head sizes of at most 256, and no qv");
   }
-  fit_wide(config);
+  config.wide ? fit_wide(config, architecture.shared_bytes()) : fit_narrow_output(config);
+  while (config.shared_bytes() > architecture.shared_bytes()) --config.stages;
   return config;
 }
 
@@ -117,7 +120,7 @@ DecodeTiling::DecodeTiling(const Call& call, const DecodeConfig& kernel, int max
   choose_unit(call);
   lay_out_partials(call);
 
-  if (max_tokens < batch.queries.tokens) {
+  if (config.hopper && max_tokens < batch.queries.tokens) {
     const float pair_seconds = 2.0F * static_cast<float>(batch.heads) *
                                static_cast<float>(call.head_dim + call.value_dim) / kFlopsPerSecond;
     const float unit_seconds = static_cast<float>(team_size * key_bytes(config)) *

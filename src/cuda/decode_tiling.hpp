@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/call.hpp"
+#include "cuda/kernels/architectures.cuh"
 #include "cuda/kernels/decode_config.cuh"
 #include "cuda/kernels/decode_params.cuh"
 #include "onepass/system.hpp"
@@ -14,11 +15,12 @@ namespace onepass::cuda {
 /// The counters before this one are the prefill kernel's, which may run at the same time.
 constexpr int kFirstArrivalCounter = 32;
 
-/// Whether only the latent kernel can hold the layer's output.
+/// Whether the layer's queries or outputs are too wide for one warp's registers.
 [[nodiscard]] bool is_wide(const LayerKind& layer);
 
 /// Throws `kUnsupported` if no kernel serves the layer.
-[[nodiscard]] DecodeConfig decode_config(const LayerKind& layer, bool aligned);
+[[nodiscard]] DecodeConfig decode_config(const LayerKind& layer, bool aligned,
+                                         const Architecture& architecture);
 
 struct DecodeTiling {
   DecodeConfig config;

@@ -31,18 +31,10 @@ ScoreParams score_params(const ScoreOptions& options, const LayerKind& layer) {
           .sinks = options.sinks};
 }
 
-CacheSource paged_source(const HeadsTensor& tensor, bool aligned) {
-  const HeadsView& view = tensor.view;
-  const int size = tensor.element_bytes;
-  const bool has_map = aligned && tensor.elements() > 0 && tensor.tokens >= kPageGroupRows;
+CacheSource paged_source(const HeadsTensor& tensor, bool may_have_map) {
+  const bool has_map = may_have_map && tensor.elements() > 0 && tensor.tokens >= kPageGroupRows;
   return {.map = has_map ? encode_page_map(tensor) : TensorMap{},
-          .rows = {.bytes = {.data = view.data,
-                             .batch_stride = view.batch_stride * size,
-                             .token_stride = view.token_stride * size,
-                             .head_stride = view.head_stride * size,
-                             .dim_stride = view.dim_stride * size},
-                   .row_bytes = tensor.dim * size,
-                   .element_shift = size - 1},
+          .rows = rows_of(tensor),
           .has_map = has_map};
 }
 
@@ -61,8 +53,8 @@ class Forward {
                             kWorkspaceAlignment)),
         tensors_(call, route_.cache_in_place, workspace_) {
     if (route_.decodes) {
-      decode_.emplace(call, decode_config(route_.layer, route_.cache_aligned), route_.decode_tokens,
-                      multiprocessors_);
+      decode_.emplace(call, decode_config(route_.layer, route_.cache_aligned, gpu.architecture()),
+                      route_.decode_tokens, multiprocessors_);
     }
   }
 
@@ -73,12 +65,12 @@ class Forward {
   }
 
   void run(CUstream stream) const {
-    const auto prefill = route_.prefills
-                             ? std::optional(choose_tiling(call_, route_.layer,
-                                                           route_.decode_tokens, multiprocessors_))
-                             : std::nullopt;
+    const auto prefill =
+        route_.prefills ? std::optional(choose_tiling(call_, route_.layer, route_.decode_tokens,
+                                                      gpu_.architecture(), multiprocessors_))
+                        : std::nullopt;
     CUfunction decode_kernel = decode_ ? kernel_of(decode_->config) : nullptr;
-    CUfunction prefill_kernel = prefill ? kernel_of(prefill->config) : nullptr;
+    CUfunction prefill_kernel = prefill ? kernel_of(prefill->config, gpu_.architecture()) : nullptr;
 
     // The prefill kernel counts on the kernel before it being this call's decode kernel.
     const auto lock = gpu_.hold(stream);
@@ -124,15 +116,17 @@ class Forward {
     return tiling.blocks <= ReadyShares::kMaxBlocks;
   }
 
-  [[nodiscard]] CUfunction kernel_of(const auto& config) const {
-    return variant_kernel(gpu_, key_of(config), route_.layer, [&] { return source_of(config); });
+  [[nodiscard]] CUfunction kernel_of(const auto& config, const auto&... more) const {
+    return variant_kernel(gpu_, key_of(config), route_.layer,
+                          [&] { return source_of(config, more...); });
   }
 
   [[nodiscard]] std::uintptr_t tile_memory() const { return workspace_ + tensors_.bytes(); }
 
   void launch_decode(CUfunction kernel, const DecodeTiling& tiling, CUstream stream) const {
-    DecodeParams params{.k = paged_source(tensors_.k.aligned, route_.cache_aligned),
-                        .v = paged_source(tensors_.v.aligned, route_.cache_aligned),
+    const bool may_have_maps = route_.cache_aligned && tiling.config.hopper;
+    DecodeParams params{.k = paged_source(tensors_.k.aligned, may_have_maps),
+                        .v = paged_source(tensors_.v.aligned, may_have_maps),
                         .planner = tiling.planner,
                         .q = tensors_.q.aligned.view,
                         .qv = tensors_.qv.aligned.view,
@@ -154,7 +148,8 @@ class Forward {
       params.signature = tiling.signature();
     }
     gpu_.launch(kernel,
-                {tiling.blocks, tiling.config.threads(), kSharedBytes, stream, leaves_margin_},
+                {tiling.blocks, tiling.config.threads(), tiling.config.shared_bytes(), stream,
+                 leaves_margin_},
                 &params);
   }
 
@@ -162,14 +157,17 @@ class Forward {
     const ForwardConfig& config = tiling.config;
     const Planner& planner = tiling.planner;
     const int items = planner.most_items();
-    const int blocks = lesser(items, multiprocessors_);
+    const int blocks = lesser(items, config.resident_blocks * multiprocessors_);
+    const bool is_hopper = gpu_.architecture().is_hopper();
+    const bool beside_decode = route_.decodes && is_hopper;
     const BoxShape query_box{.tokens = planner.tile.slab_tokens, .heads = planner.tile.heads};
     const auto source = [&](const HeadsTensor& tensor) -> CacheSource {
-      if (config.gather) return paged_source(tensor, /*aligned=*/true);
+      if (config.gather || !is_hopper) return paged_source(tensor, /*may_have_map=*/is_hopper);
       return {.map = encode_tensor_map(tensor, {.tokens = config.key_rows}), .has_map = true};
     };
     ForwardParams params{
-        .q = encode_tensor_map(tensors_.q.aligned, query_box),
+        .q = is_hopper ? encode_tensor_map(tensors_.q.aligned, query_box) : TensorMap{},
+        .query_rows = rows_of(tensors_.q.aligned),
         .k = source(tensors_.k.aligned),
         .v = source(tensors_.v.aligned),
         .out = tensors_.out.aligned.view,
@@ -177,11 +175,12 @@ class Forward {
         .planner = planner,
         .scores = score_params(call_.scores, route_.layer),
         .most_items = items,
-        .ticket_counter = items > blocks || route_.decodes ? gpu_.counters(stream) : nullptr,
-        .beside_decode = route_.decodes};
+        .ticket_counter = items > blocks || beside_decode ? gpu_.counters(stream) : nullptr,
+        .beside_decode = beside_decode};
     fill_variant(params.variant, call_, tile_memory());
     if (config.bias_stages > 0) params.bias = encode_bias_map(call_, kSlabRows);
-    gpu_.launch(kernel, {blocks, config.threads(), kSharedBytes, stream, leaves_margin_}, &params);
+    gpu_.launch(kernel, {blocks, tiling.threads, tiling.shared_bytes, stream, leaves_margin_},
+                &params);
   }
 
   Gpu& gpu_;
@@ -212,24 +211,27 @@ void make_plan(Gpu& gpu, const Call& call, const Execution& execution) {
   Forward(gpu, call, execution).plan(static_cast<CUstream>(execution.stream));
 }
 
-std::vector<KernelSource> forward_kernels(const LayerKind& layer) {
+std::vector<KernelSource> forward_kernels(const LayerKind& layer,
+                                          const Architecture& architecture) {
   std::vector<KernelSource> kernels = mask_tile_kernels(layer);
-  const auto add = [&](const auto& config) {
-    kernels.push_back(with_variant(source_of(config), layer));
+  const auto add = [&](const auto& config, const auto&... more) {
+    kernels.push_back(with_variant(source_of(config, more...), layer));
   };
   kernels.push_back(Staging::copy_source());
   if (layer.paged) kernels.push_back(plan_source());
   const bool only_decodes = is_wide(layer) || layer.cache_dtype;
   if (only_decodes || !(layer.batch_invariant || layer.dropout)) {
-    add(decode_config(layer, /*aligned=*/true));
+    add(decode_config(layer, /*aligned=*/true, architecture));
   }
   const int chunk = 8 * values_per_unit(layer.cache_dtype.value_or(layer.dtype));
   const bool is_odd = layer.head_dim % chunk != 0 || layer.value_dim % chunk != 0;
   if (is_odd && (layer.paged || layer.cache_dtype)) {
-    add(decode_config(layer, /*aligned=*/false));
+    add(decode_config(layer, /*aligned=*/false, architecture));
   }
   if (only_decodes) return kernels;
-  for (const ForwardConfig& config : forward_configs(layer)) add(config);
+  for (const ForwardConfig& config : forward_configs(layer, architecture)) {
+    add(config, architecture);
+  }
   return kernels;
 }
 

@@ -6,6 +6,7 @@
 
 #include "core/call.hpp"
 #include "cuda/kernel_source.hpp"
+#include "cuda/kernels/architectures.cuh"
 #include "onepass/attention.hpp"
 #include "onepass/system.hpp"
 
@@ -20,7 +21,8 @@ void forward(Gpu& gpu, const Call& call, const Execution& execution);
 
 void make_plan(Gpu& gpu, const Call& call, const Execution& execution);
 
-/// Every kernel that `forward` may launch on sm_90a for layers of this kind.
-[[nodiscard]] std::vector<KernelSource> forward_kernels(const LayerKind& layer);
+/// Every kernel that `forward` may launch for layers of this kind.
+[[nodiscard]] std::vector<KernelSource> forward_kernels(const LayerKind& layer,
+                                                        const Architecture& architecture);
 
 }  // namespace onepass::cuda

@@ -5,7 +5,6 @@
 #include <string>
 
 #include "core/errors.hpp"
-#include "cuda/gpu.hpp"
 #include "cuda/kernel_text.hpp"
 
 namespace onepass::cuda {
@@ -25,7 +24,8 @@ auto fields_of(const ForwardConfig& config) {
                                {"query_stages", config.query_stages, 4},
                                {"bias_stages", config.bias_stages, 2},
                                {"overlap", config.overlap, 1},
-                               {"queries_in_registers", config.queries_in_registers, 1}});
+                               {"queries_in_registers", config.queries_in_registers, 1},
+                               {"resident_blocks", config.resident_blocks, 3}});
 }
 
 auto fields_of(const DecodeConfig& config) {
@@ -40,9 +40,18 @@ auto fields_of(const DecodeConfig& config) {
                                {"aligned", config.aligned, 1},
                                {"invariant", config.invariant, 1},
                                {"wide", config.wide, 1},
+                               {"hopper", config.hopper, 1},
                                {"key_rows", config.key_rows, 9},
                                {"stages", config.stages, 3},
                                {"step_keys", config.step_keys, 7}});
+}
+
+std::set<std::string> overloads_for(const ForwardConfig& config) {
+  std::set overloads{wgmma_overload(config.dtype, config.value_dim, /*a_in_registers=*/true)};
+  for (int width = config.key_rows; width > 0; width -= config.width_step()) {
+    overloads.insert(wgmma_overload(config.dtype, width, config.queries_in_registers));
+  }
+  return overloads;
 }
 
 template <typename Config>
@@ -52,22 +61,19 @@ std::string name_with_mode(const Config& config) {
 
 }  // namespace
 
-KernelSource source_of(const ForwardConfig& config) {
-  std::set overloads{wgmma_overload(config.dtype, config.value_dim, /*a_in_registers=*/true)};
-  for (int width = config.key_rows; width > 0; width -= config.width_step()) {
-    overloads.insert(wgmma_overload(config.dtype, width, config.queries_in_registers));
-  }
+KernelSource source_of(const ForwardConfig& config, const Architecture& architecture) {
+  const bool is_hopper = architecture.is_hopper();
   return {.name = concat("prefill ", name_with_mode(config), config.gather ? " paged" : "",
                          ", tile ", config.slabs * kSlabRows, "x", config.key_rows),
           .entry = "onepass_forward",
-          .architecture = kHopper,
-          .text = kernel_text("Forward", "forward_config.cuh", fields_of(config), overloads,
-                              "sm90/forward.cuh")};
+          .text = kernel_text("Forward", "forward_config.cuh", fields_of(config),
+                              is_hopper ? overloads_for(config) : std::set<std::string>{},
+                              is_hopper ? "sm90/forward.cuh" : "sm80/forward.cuh")};
 }
 
 KernelSource source_of(const DecodeConfig& config) {
   std::set<std::string> overloads;
-  if (config.wide) {
+  if (config.has_own_scorers()) {
     overloads = {wgmma_overload(config.dtype, config.key_rows, /*a_in_registers=*/false),
                  wgmma_overload(config.dtype, config.product_columns(), /*a_in_registers=*/true)};
   } else if (config.warpgroup_keys() > 0) {
@@ -78,17 +84,13 @@ KernelSource source_of(const DecodeConfig& config) {
       .name = concat(config.latent ? "latent " : "decode ", name_with_mode(config),
                      config.float8_queries ? ", float8 queries" : "",
                      config.aligned ? ", " : ", unaligned ", name_of(config.cache_dtype), " cache"),
-      .entry = config.wide ? "onepass_latent" : "onepass_decode",
-      .architecture = kHopper,
+      .entry = config.has_own_scorers() ? "onepass_latent" : "onepass_decode",
       .text = kernel_text("Decode", "decode_config.cuh", fields_of(config), overloads,
-                          config.wide ? "sm90/latent.cuh" : "sm80/decode.cuh")};
+                          config.has_own_scorers() ? "sm90/latent.cuh" : "sm80/decode.cuh")};
 }
 
 KernelSource plan_source() {
-  return {.name = "plan",
-          .entry = "onepass_plan",
-          .architecture = kHopper,
-          .text = "#include \"cuda/kernels/plan.cuh\"\n"};
+  return {.name = "plan", .entry = "onepass_plan", .text = "#include \"cuda/kernels/plan.cuh\"\n"};
 }
 
 std::uint64_t key_of(const ForwardConfig& config) { return key_from('F', fields_of(config)); }

@@ -4,12 +4,13 @@
 #include <cstdint>
 
 #include "cuda/kernel_source.hpp"
+#include "cuda/kernels/architectures.cuh"
 #include "cuda/kernels/decode_config.cuh"
 #include "cuda/kernels/forward_config.cuh"
 
 namespace onepass::cuda {
 
-[[nodiscard]] KernelSource source_of(const ForwardConfig& config);
+[[nodiscard]] KernelSource source_of(const ForwardConfig& config, const Architecture& architecture);
 [[nodiscard]] KernelSource source_of(const DecodeConfig& config);
 [[nodiscard]] KernelSource plan_source();
 

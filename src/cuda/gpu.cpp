@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "core/errors.hpp"
+#include "core/os.hpp"
+#include "cuda/architecture.hpp"
 #include "cuda/compiler.hpp"
 #include "cuda/disk_cache.hpp"
 
@@ -26,11 +28,21 @@ int attribute_of(CUdevice device, CUdevice_attribute attribute) {
   return value;
 }
 
+int capability_of(CUdevice device) {
+  return 10 * attribute_of(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+         attribute_of(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+}
+
 CUmodule load_module(const KernelSource& source) {
   const DiskCache cache = DiskCache::from_environment();
   CUmodule module = nullptr;
   if (const auto cached = cache.find(source)) {
     if (driver().cuModuleLoadData(&module, cached->cubin.data()) == CUDA_SUCCESS) return module;
+  }
+  if (!may_compile()) {
+    fail(ErrorCode::kUnavailable, "ONEPASS_NO_COMPILE is set, and the kernel cache ",
+         cache.folder(), " has no usable \"", source.name, "\" for ", source.architecture,
+         "; add it with onepass warm");
   }
   const CompiledKernel compiled = compile(source);
   check(driver().cuModuleLoadData(&module, compiled.cubin.data()), "loading a kernel");
@@ -39,6 +51,8 @@ CUmodule load_module(const KernelSource& source) {
 }
 
 }  // namespace
+
+bool may_compile() { return os::environment("ONEPASS_NO_COMPILE").value_or("0") == "0"; }
 
 int gpu_count() {
   int count = 0;
@@ -51,18 +65,15 @@ DeviceInfo describe_gpu(int index) {
   std::array<char, 256> name{};
   check(driver().cuDeviceGetName(name.data(), static_cast<int>(name.size()), device),
         "reading a GPU's name");
-  DeviceInfo info{
-      .device = {.kind = DeviceKind::kCuda, .index = index},
-      .name = name.data(),
-      .architecture =
-          concat("sm_", attribute_of(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
-                 attribute_of(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)),
-  };
-  if (info.architecture == "sm_90") {
-    info.architecture = kHopper;
-  } else {
+  const int capability = capability_of(device);
+  const Architecture known = architecture_of(capability);
+  DeviceInfo info{.device = {.kind = DeviceKind::kCuda, .index = index},
+                  .name = name.data(),
+                  .architecture = known.name != nullptr ? known.name : concat("sm_", capability)};
+  if (known.name == nullptr) {
     info.unavailable = concat("cuda:", index, " (", info.name, ") is ", info.architecture,
-                              ", and onepass has CUDA kernels only for Hopper (sm_90)");
+                              ", and onepass has CUDA kernels only for ", architecture_names(),
+                              "; use the Vulkan back end for this GPU");
   }
   return info;
 }
@@ -91,6 +102,8 @@ Gpu::Gpu(int index) {
     fail(ErrorCode::kUnsupported, info.unavailable);
   }
   const CUdevice device = device_at(index);
+  own_architecture_ = architecture_of(capability_of(device));
+  architecture_ = architecture_to_run(own_architecture_);
   multiprocessors_ = attribute_of(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   max_shared_bytes_ = attribute_of(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   // Graphs gained the kind of edge that records an early start in CUDA 12.3.
@@ -99,7 +112,11 @@ Gpu::Gpu(int index) {
   check(driver().cuDevicePrimaryCtxRetain(&context_, device), "creating a GPU's context");
 }
 
-CUfunction Gpu::load(const KernelSource& source) const {
+CUfunction Gpu::load(KernelSource source) const {
+  source.architecture = own_architecture_.name;
+  if (architecture_.capability != own_architecture_.capability) {
+    source.imitated = architecture_.capability;
+  }
   const OutsideCapture outside_capture;
   const Driver& api = driver();
   CUfunction function = nullptr;
@@ -137,7 +154,8 @@ void Gpu::launch(CUfunction function, const Launch& launch, const void* params) 
   const bool follows_margin =
       std::exchange(state_of(launch.stream).left_margin, launch.leaves_margin);
   const bool may_start_early =
-      !follows_margin && (graphs_allow_early_start_ || capture_of(launch.stream).graph == nullptr);
+      architecture_.starts_early() && !follows_margin &&
+      (graphs_allow_early_start_ || capture_of(launch.stream).graph == nullptr);
 
   const CUlaunchConfig config{
       .gridDimX = static_cast<unsigned>(launch.blocks),

@@ -11,13 +11,14 @@
 #include "cuda/counters.hpp"
 #include "cuda/driver.hpp"
 #include "cuda/kernel_source.hpp"
+#include "cuda/kernels/architectures.cuh"
 #include "cuda/memo.hpp"
 #include "onepass/system.hpp"
 
 namespace onepass::cuda {
 
-/// The one architecture that has kernels.
-constexpr const char* kHopper = "sm_90a";
+/// False if `ONEPASS_NO_COMPILE` makes a kernel that is not in the disk cache an error.
+bool may_compile();
 
 int gpu_count();
 
@@ -52,6 +53,8 @@ class Gpu {
   /// the driver may shut down before static destructors run.
   static Gpu& at(int index);
 
+  /// Whose kernels it runs.
+  [[nodiscard]] const Architecture& architecture() const { return architecture_; }
   [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
   /// How many a call may use. Throws if `sm_margin` leaves none.
   [[nodiscard]] int multiprocessors_less(int sm_margin) const;
@@ -83,9 +86,11 @@ class Gpu {
   explicit Gpu(int index);
 
   [[nodiscard]] StreamState& state_of(CUstream stream) const;
-  [[nodiscard]] CUfunction load(const KernelSource& source) const;
+  [[nodiscard]] CUfunction load(KernelSource source) const;
 
   CUcontext context_ = nullptr;
+  Architecture own_architecture_;
+  Architecture architecture_;
   int multiprocessors_ = 0;
   int max_shared_bytes_ = 0;
   bool graphs_allow_early_start_ = false;

@@ -8,9 +8,12 @@ namespace onepass::cuda {
 struct KernelSource {
   std::string name;            ///< For people, such as "forward bfloat16 128/128, tile 128x128".
   std::string entry;           ///< The name of its `extern "C" __global__` function.
-  std::string architecture;    ///< Such as "sm_90a".
   std::string text;            ///< A configuration, and includes of the embedded headers.
   bool has_user_code = false;  ///< So if it does not compile, that is the caller's fault.
+
+  // Whoever compiles it fills these in.
+  std::string architecture = "sm_90a";
+  int imitated = 0;  ///< The capability whose code it takes, if that is another GPU's.
 };
 
 }  // namespace onepass::cuda

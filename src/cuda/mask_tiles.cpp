@@ -16,7 +16,6 @@ LayerKind mask_of(const LayerKind& layer) {
 KernelSource source() {
   return {.name = "mask tiles",
           .entry = "onepass_mask_tiles",
-          .architecture = kHopper,
           .text = "#include \"cuda/kernels/mask_tiles.cuh\"\n"};
 }
 

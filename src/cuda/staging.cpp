@@ -85,10 +85,7 @@ bool Staging::is_cache_aligned(const Call& call) {
 }
 
 KernelSource Staging::copy_source() {
-  return {.name = "copy",
-          .entry = "onepass_copy",
-          .architecture = kHopper,
-          .text = "#include \"cuda/kernels/sm90/copy.cuh\"\n"};
+  return {.name = "copy", .entry = "onepass_copy", .text = "#include \"cuda/kernels/copy.cuh\"\n"};
 }
 
 void Staging::copy_inputs(Gpu& gpu, CUstream stream) const {

@@ -66,4 +66,16 @@ TensorMap encode_page_map(const HeadsTensor& tensor) {
                                      {tensor.entries, view.batch_stride * size, 1}}));
 }
 
+CacheRows rows_of(const HeadsTensor& tensor) {
+  const HeadsView& view = tensor.view;
+  const int size = tensor.element_bytes;
+  return {.bytes = {.data = view.data,
+                    .batch_stride = view.batch_stride * size,
+                    .token_stride = view.token_stride * size,
+                    .head_stride = view.head_stride * size,
+                    .dim_stride = view.dim_stride * size},
+          .row_bytes = tensor.dim * size,
+          .element_shift = size - 1};
+}
+
 }  // namespace onepass::cuda

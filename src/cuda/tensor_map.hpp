@@ -19,4 +19,7 @@ struct BoxShape {
 /// entry).
 [[nodiscard]] TensorMap encode_page_map(const HeadsTensor& tensor);
 
+/// For the loaders that work out each row's address themselves.
+[[nodiscard]] CacheRows rows_of(const HeadsTensor& tensor);
+
 }  // namespace onepass::cuda

@@ -9,13 +9,14 @@
 
 #include "cuda/decode_tiling.hpp"
 #include "cuda/variant.hpp"
+#include "cuda/warp_tiling.hpp"
 
 namespace onepass::cuda {
 namespace {
 
 /// More slabs share each load of K and V and hide each other's latencies, but have fewer registers
 /// each, and make coarser work items. So a layer has up to three kernels, and a call picks one.
-constexpr std::array kSlabCounts{4, 3, 2};
+constexpr std::array kSlabCounts{4, 3, 2, 1};
 
 /// Registers that a consumer needs besides its matrices.
 int spare_registers(const ForwardConfig& config) {
@@ -28,7 +29,8 @@ bool fits(const ForwardConfig& config) {
 }
 
 /// The largest blocks that `slabs` warpgroups have room for, and then the deepest rings.
-std::optional<ForwardConfig> fit(const LayerKind& layer, int slabs) {
+std::optional<ForwardConfig> fit(const LayerKind& layer, int slabs,
+                                 const Architecture& architecture) {
   // A variant needs the registers of two, and a mask's bands and tiles are made for two.
   const bool is_plain = variant_config(layer).is_plain();
   if (!is_plain && slabs != kBandRows) return std::nullopt;
@@ -42,6 +44,8 @@ std::optional<ForwardConfig> fit(const LayerKind& layer, int slabs) {
                        .slabs = slabs,
                        .bias_stages = has_bias_tiles(layer) ? 2 : 0,
                        .overlap = slabs < 4};
+  if (!architecture.is_hopper()) return fit_warps(config, layer, architecture);
+  if (slabs == 1) return std::nullopt;
   while (!fits(config)) {
     config.key_rows -= slabs == 2 ? 64 : 16;
     if (config.key_rows < 64) return std::nullopt;
@@ -92,12 +96,15 @@ class Workload {
   [[nodiscard]] bool skewed() const { return skewed_; }
 
   /// The time to run with `config`, in units of one slab times one key.
-  [[nodiscard]] double time_with(const ForwardConfig& config) const {
+  [[nodiscard]] double time_with(const ForwardConfig& config,
+                                 const Architecture& architecture) const {
     const double share = columns_ * slabs_in_column_ / multiprocessors_;
     const double waves = columns_ * ceil_div(slabs_in_column_, config.slabs) / multiprocessors_;
     const int tile = lesser(config.slabs, slabs_in_column_);
     const double busiest = skewed_ ? std::max(share, 2.0 * tile) + tile / 4.0
                                    : share + (std::ceil(waves) - waves) * tile;
+    // A warp that has only one slab waits for shared memory.
+    if (!architecture.is_hopper()) return busiest * (config.slabs == 1 ? 1.15 : 1);
     // As measured: an item's start and end cost as much as some keys, and two warpgroups cannot
     // hide the exponentials of a small head.
     if (config.slabs == 4) return busiest * (keys_ + 60) * 1.02;
@@ -121,7 +128,7 @@ int typical_tokens(const Batch& batch, const Sequences& sequences) {
 }
 
 Tiling choose_tiling(const Call& call, const LayerKind& layer, int decode_tokens,
-                     int multiprocessors) {
+                     const Architecture& architecture, int multiprocessors) {
   // Beside the decode kernel, most sequences and about half of the multiprocessors are that one's.
   Batch batch = call.batch;
   if (decode_tokens > 0) {
@@ -130,33 +137,40 @@ Tiling choose_tiling(const Call& call, const LayerKind& layer, int decode_tokens
   }
   // Under a variant, each head may have tiles of its own.
   const int heads = call.is_variant() ? 1 : heads_in_tile(batch);
-  const Workload workload(batch, call.visibility, heads,
-                          multiprocessors / (decode_tokens > 0 ? 2 : 1));
+  const bool shares_gpu = decode_tokens > 0 && architecture.is_hopper();
+  const Workload workload(batch, call.visibility, heads, multiprocessors / (shares_gpu ? 2 : 1));
   ForwardConfig best;
   double best_time = HUGE_VAL;
   for (const int slabs : kSlabCounts) {
-    const std::optional<ForwardConfig> config = fit(layer, slabs);
-    if (!config || workload.time_with(*config) >= best_time) continue;
+    const std::optional<ForwardConfig> config = fit(layer, slabs, architecture);
+    if (!config || workload.time_with(*config, architecture) >= best_time) continue;
     best = *config;
-    best_time = workload.time_with(best);
+    best_time = workload.time_with(best, architecture);
     if (layer.batch_invariant) break;
   }
+  Tiling tiling{.config = best, .threads = best.threads(), .shared_bytes = kSharedBytes};
+  if (!architecture.is_hopper()) {
+    const PrefillShape shape{best};
+    tiling.threads = shape.threads();
+    tiling.shared_bytes = shape.shared_bytes();
+  }
+  const int blocks = best.resident_blocks * multiprocessors;
   // Only items of unequal cost gain from being sorted over many heads.
-  const Planner planner{.batch = call.batch,
-                        .visibility = call.visibility,
-                        .tile = {.heads = workload.heads(),
-                                 .slab_tokens = kSlabRows / workload.heads(),
-                                 .slabs = best.slabs},
-                        .section_items = workload.skewed() || call.sparsity ? 2 * multiprocessors
-                                                                            : multiprocessors / 2,
-                        .min_tokens = decode_tokens + 1};
-  return {.config = best, .planner = planner};
+  tiling.planner = {.batch = call.batch,
+                    .visibility = call.visibility,
+                    .tile = {.heads = workload.heads(),
+                             .slab_tokens = kSlabRows / workload.heads(),
+                             .slabs = best.slabs},
+                    .section_items = workload.skewed() || call.sparsity ? 2 * blocks : blocks / 2,
+                    .min_tokens = decode_tokens + 1};
+  return tiling;
 }
 
-std::vector<ForwardConfig> forward_configs(const LayerKind& layer) {
+std::vector<ForwardConfig> forward_configs(const LayerKind& layer,
+                                           const Architecture& architecture) {
   std::vector<ForwardConfig> configs;
   for (const int slabs : kSlabCounts) {
-    if (const auto config = fit(layer, slabs)) configs.push_back(*config);
+    if (const auto config = fit(layer, slabs, architecture)) configs.push_back(*config);
     if (layer.batch_invariant && !configs.empty()) break;
   }
   return configs;

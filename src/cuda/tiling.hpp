@@ -5,6 +5,7 @@
 
 #include "core/call.hpp"
 #include "core/portable/planner.hpp"
+#include "cuda/kernels/architectures.cuh"
 #include "cuda/kernels/forward_config.cuh"
 #include "onepass/system.hpp"
 
@@ -13,15 +14,18 @@ namespace onepass::cuda {
 struct Tiling {
   ForwardConfig config;  ///< One of `forward_configs` for the call's kind of layer.
   Planner planner;
+  int threads = 0;
+  int shared_bytes = 0;
 };
 
 /// For the segments of `call` that have more than `decode_tokens` query rows.
 [[nodiscard]] Tiling choose_tiling(const Call& call, const LayerKind& layer, int decode_tokens,
-                                   int multiprocessors);
+                                   const Architecture& architecture, int multiprocessors);
 
 /// The mean length of a sequence, as far as the host knows it.
 [[nodiscard]] int typical_tokens(const Batch& batch, const Sequences& sequences);
 
-[[nodiscard]] std::vector<ForwardConfig> forward_configs(const LayerKind& layer);
+[[nodiscard]] std::vector<ForwardConfig> forward_configs(const LayerKind& layer,
+                                                         const Architecture& architecture);
 
 }  // namespace onepass::cuda

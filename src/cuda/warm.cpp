@@ -10,12 +10,13 @@
 #include <vector>
 
 #include "core/errors.hpp"
+#include "cuda/architecture.hpp"
 #include "cuda/backward.hpp"
 #include "cuda/cache.hpp"
 #include "cuda/disk_cache.hpp"
 #include "cuda/dtypes.hpp"
 #include "cuda/forward.hpp"
-#include "cuda/gpu.hpp"
+#include "cuda/kernel_source.hpp"
 #include "onepass/system.hpp"
 
 namespace onepass::cuda {
@@ -39,18 +40,21 @@ void validate(const LayerKind& layer) {
   }
 }
 
-std::vector<KernelSource> distinct_kernels(std::span<const LayerKind> layers) {
-  std::vector<KernelSource> kernels = cache_kernels();
+std::vector<KernelSource> distinct_kernels(std::span<const LayerKind> layers,
+                                           const Architecture& architecture) {
+  std::vector<KernelSource> kernels;
   std::unordered_set<std::string> seen;
   const auto add = [&](std::vector<KernelSource> sources) {
     for (KernelSource& source : sources) {
+      source.architecture = architecture.name;
       if (seen.insert(compilation_key(source)).second) kernels.push_back(std::move(source));
     }
   };
+  add(cache_kernels());
   for (const LayerKind& layer : layers) {
     validate(layer);
-    add(forward_kernels(layer));
-    if (layer.backward) add(backward_kernels(layer));
+    add(forward_kernels(layer, architecture));
+    if (layer.backward) add(backward_kernels(layer, architecture));
   }
   return kernels;
 }
@@ -92,9 +96,8 @@ void in_parallel(std::size_t count, const std::function<void(std::size_t)>& task
 
 void onepass::warm(const std::string& architecture, std::span<const LayerKind> layers,
                    const std::function<void(const WarmedKernel&)>& on_kernel) {
-  require(architecture == "sm_90" || architecture == cuda::kHopper, "architecture (", architecture,
-          ") must be one that has kernels: sm_90 or ", cuda::kHopper);
-  const std::vector<cuda::KernelSource> kernels = cuda::distinct_kernels(layers);
+  const std::vector<cuda::KernelSource> kernels =
+      cuda::distinct_kernels(layers, cuda::architecture_named(architecture, "architecture"));
   const auto cache = cuda::DiskCache::from_environment();
   if (cache.folder().empty()) {
     fail(ErrorCode::kUnavailable, "there is no kernel cache to fill; set ONEPASS_CACHE_DIR");

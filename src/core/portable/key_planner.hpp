@@ -8,7 +8,7 @@
 
 namespace onepass {
 
-constexpr int kItemKeys = 128;
+constexpr int kItemKeys = 128;  ///< Unless a planner is given fewer.
 
 /// A block of keys of one KV head, and the queries that it must visit.
 struct KeyItem {
@@ -54,18 +54,21 @@ struct KeyOrder {
 ///   columns go in sections, block by block, which spaces out the starts of a column's items.
 class KeyPlanner {
  public:
-  /// `parts` divides the group.
+  /// `parts` divides the group, and `item_keys` is `kItemKeys` or half of it.
   constexpr KeyPlanner(const Batch& batch, const Visibility& visibility, int tile_queries,
-                       int parts, KeyOrder order)
+                       int parts, KeyOrder order, int item_keys = kItemKeys)
       : batch_(batch),
         visibility_(visibility),
         order_(order),
+        block_bits_(item_keys == kItemKeys ? 7 : 6),
         tile_queries_(tile_queries),
         parts_(parts),
         part_heads_(batch.group / parts),
         sequence_columns_(batch.kv_heads() * parts) {}
 
   [[nodiscard]] constexpr const Visibility& visibility() const { return visibility_; }
+  [[nodiscard]] constexpr int item_keys() const { return 1 << block_bits_; }
+  [[nodiscard]] constexpr int tile_queries() const { return tile_queries_; }
   [[nodiscard]] constexpr int parts() const { return parts_; }
   [[nodiscard]] constexpr int part_heads() const { return part_heads_; }
 
@@ -73,14 +76,14 @@ class KeyPlanner {
   [[nodiscard]] constexpr int runs() const { return is_packed() ? batch_.size + 2 : 1; }
 
   [[nodiscard]] constexpr int items_in(int run) const {
-    return ceil_div(rows_of(run).size(), kItemKeys) * columns();
+    return blocks_in(rows_of(run)) * columns();
   }
 
   /// A bound on the items of all runs that reads no length. It is exact for dense keys.
   [[nodiscard]] constexpr int most_items() const {
     if (!is_packed()) return items_in(0);
     const int tokens = batch_.keys.tokens;
-    return lesser(tokens / kItemKeys + runs(), tokens) * columns();
+    return lesser(block_of(tokens) + runs(), tokens) * columns();
   }
 
   /// Requires `0 <= index < items_in(run)`.
@@ -88,7 +91,7 @@ class KeyPlanner {
     const Range rows = rows_of(run);
     const Cell cell = locate(index, rows);
     const int column = sequence_columns_.remainder(cell.column);
-    const int begin = cell.block * kItemKeys;
+    const int begin = cell.block * item_keys();
 
     KeyItem item;
     if (run < batch_.size) {
@@ -99,7 +102,7 @@ class KeyPlanner {
     item.kv_head = parts_.quotient(column);
     item.part = parts_.remainder(column);
     item.first_head = column * part_heads_;
-    item.keys = {.begin = begin, .end = lesser(begin + kItemKeys, item.sequence.keys.capacity)};
+    item.keys = {.begin = begin, .end = lesser(begin + item_keys(), item.sequence.keys.capacity)};
     item.tiles = tiles_seeing(item.sequence, item.keys).any;
     item.is_rising = cell.is_rising;
     return item;
@@ -150,9 +153,9 @@ class KeyPlanner {
   [[nodiscard]] constexpr TermPlace place_in_queries(const KeyItem& item, const KeyStep& step,
                                                      Count terms_of) const {
     const Range seen = visibility_.reach(item.sequence, step.queries).any;
-    const int block = item.keys.begin / kItemKeys;
-    const int blocks_before = terms_of(Range{seen.begin / kItemKeys, block});
-    const int blocks_after = terms_of(Range{block + 1, (seen.end - 1) / kItemKeys + 1});
+    const int block = block_of(item.keys.begin);
+    const int blocks_before = terms_of(Range{block_of(seen.begin), block});
+    const int blocks_after = terms_of(Range{block + 1, block_of(seen.end - 1) + 1});
     return {.earlier_terms = item.is_rising ? blocks_after : blocks_before,
             .is_last = (item.is_rising ? blocks_before : blocks_after) == 0};
   }
@@ -168,6 +171,11 @@ class KeyPlanner {
     int block;
     bool is_rising;
   };
+
+  [[nodiscard]] constexpr int block_of(int key) const { return key >> block_bits_; }
+  [[nodiscard]] constexpr int blocks_in(Range rows) const {
+    return block_of(rows.size() + item_keys() - 1);
+  }
 
   [[nodiscard]] constexpr bool is_packed() const { return static_cast<bool>(batch_.keys.starts); }
 
@@ -185,10 +193,10 @@ class KeyPlanner {
   }
 
   [[nodiscard]] constexpr Cell locate(unsigned index, Range rows) const {
-    const unsigned blocks = ceil_div(rows.size(), kItemKeys);
+    const unsigned blocks = blocks_in(rows);
     const unsigned all = columns();
     // The runs that follow balance the tail too, if only with items as short as the shortest here.
-    const unsigned later_items = (batch_.keys.tokens - rows.end) / kItemKeys * all;
+    const unsigned later_items = block_of(batch_.keys.tokens - rows.end) * all;
     const int final_items = order_.final_items - static_cast<int>(2 * later_items / blocks);
     const unsigned final_begin =
         all - lesser(ceil_div<unsigned>(greater(final_items, 0), blocks), all);
@@ -229,6 +237,7 @@ class KeyPlanner {
   Batch batch_;
   Visibility visibility_;
   KeyOrder order_;
+  int block_bits_;
   Divisor tile_queries_;
   Divisor parts_;
   Divisor part_heads_;

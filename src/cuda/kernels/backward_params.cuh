@@ -51,6 +51,10 @@ struct BackwardParams {
   TensorMap k;
   TensorMap v;
   TensorMap dout;
+  /// In place of the maps, where there is no copy engine.
+  struct {
+    CacheRows q, k, v, dout;
+  } rows;
   HeadsView lse;
   const float* deltas = nullptr;  ///< By `query_sums.numbers`.
   HeadsTensor dq;

@@ -19,21 +19,33 @@ struct DecodeConfig {
   bool latent = false;     ///< Scores include qv · v.
   bool aligned = true;     ///< The cache can be copied in whole chunks.
   bool invariant = false;  ///< One warp takes all of a row's keys.
-  bool wide = false;       ///< The latent kernel, whose output is too wide for one warp.
+  bool wide = false;       ///< MLA or large heads, whose queries do not fit in registers.
+  /// Only Hopper has `wgmma`, and lets the loading warps give their registers to the others.
+  bool hopper = true;
 
   int key_rows = 128;  ///< Keys in a block.
   int stages = 3;      ///< Blocks in shared memory.
   int step_keys = 32;  ///< Keys that a warp takes at once.
 
-  [[nodiscard]] constexpr int threads() const { return (wide ? 4 : 3) * kWarpgroupThreads; }
-  [[nodiscard]] constexpr int tile_rows() const { return 2 * kSlabRows / value_parts(); }
+  /// The latent kernel serves it, and not the decode kernel.
+  [[nodiscard]] constexpr bool has_own_scorers() const { return wide && hopper; }
+
+  /// The warpgroups that hold outputs. One more loads.
+  [[nodiscard]] constexpr int slabs() const { return hopper ? 2 : 1; }
+  [[nodiscard]] constexpr int threads() const {
+    return (1 + slabs() + (has_own_scorers() ? 1 : 0)) * kWarpgroupThreads;
+  }
+  [[nodiscard]] constexpr int tile_rows() const { return slabs() * kSlabRows / value_parts(); }
+
+  /// The columns of q, and then of qv.
+  [[nodiscard]] constexpr int query_columns() const { return head_dim + (latent ? value_dim : 0); }
 
   /// An output that is too wide for one warp's registers is halved between two.
   [[nodiscard]] constexpr int value_parts() const { return wide || value_dim > 128 ? 2 : 1; }
 
   /// The keys that a whole warpgroup of the decode kernel takes at once. 0 if it cannot.
   [[nodiscard]] constexpr int warpgroup_keys() const {
-    return !is_narrow(cache_dtype) && value_parts() == 1 && !invariant ? 64 : 0;
+    return hopper && !is_narrow(cache_dtype) && value_parts() == 1 && !invariant ? 64 : 0;
   }
 
   /// The output columns of one `wgmma` in the latent kernel.
@@ -43,6 +55,19 @@ struct DecodeConfig {
   [[nodiscard]] constexpr int key_units() const { return head_dim / values_per_unit(cache_dtype); }
   [[nodiscard]] constexpr int value_units() const {
     return value_dim / values_per_unit(cache_dtype);
+  }
+
+  [[nodiscard]] constexpr int block_bytes() const {
+    return tile_bytes(key_rows, key_units()) + tile_bytes(key_rows, value_units());
+  }
+
+  /// Elsewhere than on Hopper, what a launch leaves is L1, which the loads in flight need.
+  [[nodiscard]] constexpr int shared_bytes() const {
+    if (hopper) return kSharedBytes;
+    // A stage also holds scales, and at a piece's end the results of all warps but one.
+    const int handovers = (wide ? 1 : 3) * (64 * value_dim / value_parts() + 512);
+    const int stage = greater(block_bytes() + (wide ? 0 : 1024), round_up(handovers, 1024));
+    return stages * stage + (wide ? tile_bytes(tile_rows(), query_columns()) + 3 * 1024 : 8 * 1024);
   }
 
   [[nodiscard]] constexpr bool has_descales() const {

@@ -41,6 +41,7 @@ struct ForwardConfig {
   /// better to spend on a fourth warpgroup.
   bool overlap = true;
   bool queries_in_registers = false;
+  int resident_blocks = 1;  ///< On each multiprocessor. Hopper has one.
 
   [[nodiscard]] constexpr int threads() const { return (slabs + 1) * kWarpgroupThreads; }
 

@@ -37,6 +37,7 @@ struct CacheSource {
 
 struct ForwardParams {
   TensorMap q;
+  CacheRows query_rows;  ///< In place of `q`, where there is no copy engine.
   /// Unless the kernel gathers, only the maps are used, and their boxes are whole blocks.
   CacheSource k;
   CacheSource v;

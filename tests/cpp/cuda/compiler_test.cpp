@@ -88,7 +88,7 @@ TEST_F(Warm, FailsIfTheCacheCannotBeWritten) {
 
 TEST_F(Warm, RefusesWhatHasNoKernels) {
   EXPECT_THAT([] { warm("sm_75", kSmallLayer); },
-              throws(ErrorCode::kInvalidArgument, "sm_90 or sm_90a"));
+              throws(ErrorCode::kInvalidArgument, "sm_80, sm_86, sm_87, sm_89, sm_90a, sm_100"));
   EXPECT_THAT([] { warm("sm_90a", std::array{LayerKind{.dtype = DType::kFloat32}}); },
               throws(ErrorCode::kUnsupported, "float32"));
   EXPECT_THAT([] { warm("sm_90a", std::array{LayerKind{.cache_dtype = DType::kInt32}}); },

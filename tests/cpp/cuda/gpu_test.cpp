@@ -18,7 +18,7 @@ namespace {
 
 /// A `Gpu` lives as long as the process, so each test takes ones that no other has used.
 Gpu& unused_gpu() {
-  static int last = mock::kAmpereGpu;
+  static int last = mock::kTuringGpu;
   return Gpu::at(++last);
 }
 
@@ -38,11 +38,12 @@ class MockGpu : public WithEmptyCache {
 };
 
 TEST_F(MockGpu, OtherArchitecturesAreRefusedByName) {
-  EXPECT_THAT([] { Gpu::at(mock::kAmpereGpu); },
-              throws(ErrorCode::kUnsupported, "cuda:0 (Mock GPU) is sm_80"));
+  EXPECT_THAT([] { Gpu::at(mock::kTuringGpu); },
+              throws(ErrorCode::kUnsupported, "cuda:0 (Mock GPU) is sm_75"));
+  EXPECT_THAT([] { Gpu::at(mock::kTuringGpu); }, throws(ErrorCode::kUnsupported, "Vulkan"));
   const BackendInfo info = backend().info();
   EXPECT_EQ(info.unavailable, "");
-  EXPECT_NE(info.devices.at(mock::kAmpereGpu).unavailable, "");
+  EXPECT_NE(info.devices.at(mock::kTuringGpu).unavailable, "");
   EXPECT_EQ(info.devices.at(1).architecture, "sm_90a");
 }
 
@@ -160,13 +161,13 @@ TEST_F(MockGpu, DifferentKernelsDoNotWaitForEachOther) {
 
 TEST_F(MockGpu, AFailureIsNotRemembered) {
   Gpu& gpu = unused_gpu();
-  const auto broken = [] { return KernelSource{.architecture = kHopper, .text = "not C++"}; };
+  const auto broken = [] { return KernelSource{.text = "not C++"}; };
   EXPECT_THAT([&] { load_on(gpu, 0, broken); }, throws(ErrorCode::kInternal, "could not compile"));
   EXPECT_NE(load_on(gpu, 0, small_kernel), nullptr);
 }
 
 TEST_F(MockGpu, ACachedKernelIsNotCompiled) {
-  const auto uncompilable = [] { return KernelSource{.architecture = kHopper, .text = "not C++"}; };
+  const auto uncompilable = [] { return KernelSource{.text = "not C++"}; };
   ASSERT_FALSE(DiskCache(folder).store(uncompilable(), compile(small_kernel())));
   EXPECT_NE(load_on(unused_gpu(), 0, uncompilable), nullptr);
 }

@@ -68,9 +68,12 @@ CUresult require_private_stream(CUstream stream) {
 }
 
 int attribute_of(CUdevice device, CUdevice_attribute attribute) {
+  int capability = 90;
+  if (device == kTuringGpu) capability = 75;
+  if (device == kAmpereGpu) capability = 86;
   const std::map<CUdevice_attribute, int> attributes{
-      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device == kAmpereGpu ? 8 : 9},
-      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 0},
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, capability / 10},
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, capability % 10},
       {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 132},
       {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, kSharedBytes},
   };

@@ -36,7 +36,8 @@ struct CUfunc_st {
 namespace mock {
 
 constexpr int kGpus = 64;
-constexpr int kAmpereGpu = 0;  ///< The others are Hoppers.
+constexpr int kTuringGpu = 0;
+constexpr int kAmpereGpu = kGpus - 1;  ///< The others are Hoppers.
 constexpr int kSharedBytes = 227 * 1024;
 constexpr int kStaticSharedBytes = 1024;
 

@@ -19,7 +19,7 @@ struct CountParams {
 
 /// Each block adds its ticket to the total, and the last resets the counter.
 KernelSource count_kernel() {
-  return {.name = "count", .entry = "count", .architecture = kHopper, .text = R"(
+  return {.name = "count", .entry = "count", .text = R"(
 struct CountParams { unsigned* counter; unsigned* total; };
 extern "C" __global__ void count(CountParams params) {
   asm volatile("griddepcontrol.wait;" ::: "memory");

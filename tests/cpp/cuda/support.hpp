@@ -21,7 +21,6 @@ inline KernelSource kernel_that_writes(int value) {
   return {
       .name = concat("write ", value),
       .entry = "write",
-      .architecture = "sm_90a",
       .text = concat("extern \"C\" __global__ void write(int* out) { *out = ", value, "; }"),
   };
 }

@@ -76,15 +76,20 @@ struct Accumulator {
 
   /// Over the whole quad.
   PerRow<float> row_maxima() {
+    const PerRow<float> own = partial_row_maxima();
+    return per_row([&](int half) { return quad_maximum(own[half]); });
+  }
+
+  /// These two are over this thread's slots alone.
+  PerRow<float> partial_row_maxima() {
     return per_row([&](int half) {
       float largest[2] = {at(half, 0), at(half, 1)};  // Two chains hide each other's latency.
       unrolled<kSlots - 2>(
           [&](int slot) { largest[slot % 2] = maximum(largest[slot % 2], at(half, slot + 2)); });
-      return quad_maximum(maximum(largest[0], largest[1]));
+      return maximum(largest[0], largest[1]);
     });
   }
 
-  /// Over this thread's slots alone.
   PerRow<float> partial_row_sums() {
     return per_row([&](int half) {
       float sum = at(half, 0);

@@ -11,9 +11,11 @@ namespace onepass::cuda {
 template <int kBytes>
 void copy_async(unsigned to, const void* from, bool enabled) {
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(enabled ? 16 : 0)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::
+            "r"(to),
+        "l"(from), "r"(static_cast<int>(enabled))
+        : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
                  "r"(enabled ? kBytes : 0)
@@ -21,13 +23,8 @@ void copy_async(unsigned to, const void* from, bool enabled) {
   }
 }
 
-inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-/// Waits until no more than `kLater` of this thread's groups are running.
-template <int kLater>
-void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kLater) : "memory");
-}
+/// Waits for the copies that this thread has started.
+inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 /// Where one key lies. The page number is left as it was loaded until it is needed, so that the
 /// warp does not wait for it.
@@ -86,15 +83,15 @@ inline Words<4> load_chunk_by_bytes(const char* row, int first_byte, const Cache
   return {word(0), word(1), word(2), word(3)};
 }
 
-/// The warp copies 16 rows to `tile`, from `first_row` on. Their addresses are in the lanes from
-/// `first_lane` on. Absent rows, and bytes past a row's end, become zeros.
-template <bool kAligned, int kTileRows, int kColumns>
+/// The warp copies `kRows` rows to `tile`, from `first_row` on. Their addresses are in the lanes
+/// from `first_lane` on. Absent rows, and bytes past a row's end, become zeros.
+template <bool kAligned, int kRows = kPageGroupRows, int kTileRows, int kColumns>
 void gather_rows(SharedTile<kTileRows, kColumns>& tile, int first_row, const char* own_row,
                  int first_lane, const CacheRows& cache) {
   constexpr int kChunks = kColumns / 8;
-  constexpr int kLanes = kChunks > 4 ? 8 : 4;  // On one row.
+  constexpr int kLanes = kChunks > 4 || kRows < 8 ? 8 : 4;  // On one row.
 #pragma unroll kAligned&& kChunks <= 32 ? kPageGroupRows : 1
-  for (int first = 0; first < kPageGroupRows; first += kWarpThreads / kLanes) {
+  for (int first = 0; first < kRows; first += kWarpThreads / kLanes) {
     const int row = first + lane_index() / kLanes;
     const char* from = from_lane(own_row, first_lane + row);
 #pragma unroll kAligned ? kChunks : 1

@@ -1,6 +1,7 @@
 // The GPU's team for row_team.hpp: adjacent lanes of a warp.
 #pragma once
 
+#include "core/portable/float8.hpp"
 #include "cuda/kernels/cache_params.cuh"
 #include "cuda/kernels/common/ptx.cuh"
 
@@ -40,6 +41,7 @@ class LaneTeam {
   }
 
   static unsigned narrow_float8_pair(float first, float second) {
+    if constexpr (!kConvertsFloat8) return narrow_float8(first) | narrow_float8(second) << 8;
     unsigned short pair;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
     return pair;

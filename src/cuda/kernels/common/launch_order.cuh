@@ -1,15 +1,17 @@
 // From Hopper on, a kernel may start while the one before it in the stream drains.
 #pragma once
 
+#include "cuda/kernels/common/target.cuh"
+
 namespace onepass::cuda {
 
 /// A kernel must touch no global memory before this, unless it knows what the one before it is.
 inline void wait_for_previous_kernel() {
-  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (kTarget.starts_early()) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 inline void let_next_kernel_start() {
-  if constexpr (__CUDA_ARCH__ >= 900)
+  if constexpr (kTarget.starts_early())
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 

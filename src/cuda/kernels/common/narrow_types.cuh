@@ -29,11 +29,25 @@ unsigned subtract_pairs(unsigned a, unsigned b) {
   return a;
 }
 
-/// The two float8 values in the low 16 bits.
+/// The two float8 values in the low 16 bits, as float16.
+inline unsigned float16_pair_of(unsigned bytes) {
+  unsigned pair;
+  if constexpr (kConvertsFloat8) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<unsigned short>(bytes)));
+  } else {
+    // In a float16's place, these bits give 2^-8 times the number. Only NaN's carry into the
+    // exponent's top bit, which makes them a NaN there too.
+    const unsigned spread = pick_bytes<0x1404>(bytes, 0);
+    const unsigned magnitudes = spread >> 1 & 0x3f803f80U;
+    pair = (spread & 0x80008000U) | magnitudes | ((magnitudes + 0x00800080U) & 0x40004000U);
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00U));
+  }
+  return pair;
+}
+
 template <DType kType>
 unsigned widen_float8_pair(unsigned bytes) {
-  unsigned pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<unsigned short>(bytes)));
+  const unsigned pair = float16_pair_of(bytes);
   if constexpr (kType == DType::kFloat16) return pair;
   float first;
   float second;

@@ -13,6 +13,11 @@ template <DecodeConfig kConfig, bool kScaled = kConfig.has_token_scales()>
 struct KeyBlock {
   SharedTile<kConfig.key_rows, kConfig.key_units()> keys;
   SharedTile<kConfig.key_rows, kConfig.value_units()> values;
+
+  /// What wide queries are multiplied by. V's panels follow K's, so q · k + qv · v is one product.
+  [[nodiscard]] const auto& scored() const {
+    return reinterpret_cast<const SharedTile<kConfig.key_rows, kConfig.query_columns()>&>(*this);
+  }
 };
 
 template <DecodeConfig kConfig>

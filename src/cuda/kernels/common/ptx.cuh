@@ -1,13 +1,11 @@
 // Thin wrappers of the instructions that every GPU from Ampere on has.
 #pragma once
 
+#include "cuda/kernels/common/target.cuh"
 #include "cuda/kernels/forward_config.cuh"
 #include "onepass/dtype.hpp"
 
 namespace onepass::cuda {
-
-/// Where Hopper has a better instruction, the shared code takes it.
-constexpr bool kIsHopper = __CUDA_ARCH__ == 900;
 
 constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000U);
 constexpr float kLn2 = 0.693147180559945F;
@@ -66,7 +64,12 @@ inline const char* from_lane(const char* pointer, int lane) {
 
 /// Tells the compiler that all lanes hold the same value. What follows from it can then live in
 /// the warp's uniform registers, and branches on it cannot diverge.
-inline int uniform(int value) { return from_lane(value, 0); }
+inline int uniform(int value) {
+  if constexpr (kIsHopper) return from_lane(value, 0);
+  // For Ampere, ptxas does not trust a shuffle that ends a loop.
+  asm volatile("redux.sync.min.s32 %0, %0, -1;" : "+r"(value));
+  return value;
+}
 
 inline float from_lane_xor(float value, int mask) {
   asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(value) : "r"(mask));

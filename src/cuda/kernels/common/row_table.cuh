@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/kernels/common/epilogue.cuh"
+#include "cuda/kernels/common/gather.cuh"
 #include "cuda/kernels/common/scores.cuh"
 #include "cuda/kernels/decode_params.cuh"
 
@@ -74,6 +75,22 @@ RowInputs inputs_of(const DecodeParams& params, const Piece& piece, const QueryR
     inputs.descale = descale(params.scales.q_descale) * descale(params.scales.k_descale);
   }
   return inputs;
+}
+
+/// One warp copies 16 rows of q and qv to the tile. `own` is the row of the lane's number, mod 16.
+template <DecodeConfig kConfig, typename Tile>
+void load_wide_queries(Tile& tile, int first_row, const RowInputs& own,
+                       const DecodeParams& params) {
+  const auto bytes_of_row = [&](const HeadsView& view) {
+    return reinterpret_cast<const char*>(own.row_in<unsigned short>(view));
+  };
+  gather_rows<true>(tile.template columns<kConfig.head_dim>(0), first_row, bytes_of_row(params.q),
+                    0, {.row_bytes = 2 * params.head_dim});
+  if constexpr (kConfig.latent) {
+    gather_rows<true>(tile.template columns<kConfig.value_dim>(kConfig.head_dim), first_row,
+                      bytes_of_row(params.qv), 0, {.row_bytes = 2 * params.value_dim});
+  }
+  finish_copies();
 }
 
 inline RowOutputs outputs_of(const QueryRow& row) {

@@ -33,11 +33,14 @@ struct Row {
 };
 
 /// A slab's rows are its tokens in order, each with all of the tile's heads.
-inline Row row_of(const ForwardParams& params, const WorkItem& item, const Slab& slab, int half) {
-  const int row = row_in_slab(half);
+inline Row row_at(const ForwardParams& params, const WorkItem& item, const Slab& slab, int row) {
   const int token = params.planner.tile.heads.quotient(row);
   return {.query = slab.queries.begin + token,
           .head = item.first_head + row - token * params.planner.tile.heads};
+}
+
+inline Row row_of(const ForwardParams& params, const WorkItem& item, const Slab& slab, int half) {
+  return row_at(params, item, slab, row_in_slab(half));
 }
 
 }  // namespace onepass::cuda

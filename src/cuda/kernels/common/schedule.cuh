@@ -5,41 +5,52 @@
 
 namespace onepass::cuda {
 
+/// One lane's view of 32 neighbouring runs.
+struct RunWindow {
+  int first_run;
+  int first_ticket;
+  int run_end;  ///< The ticket after this lane's run.
+};
+
 /// A ticket is an item's number, counted over all runs. A block's first ticket is its own index,
 /// unless `Params::draws_first_ticket()`, and it draws one more from the counter for each item that
 /// it works on. One whole warp calls these functions.
-template <typename Params>
+template <typename Params, typename Window = RunWindow>
 class Schedule {
  public:
-  explicit Schedule(const Params& params) : params_(params) {
-    if (params.planner.runs() == 1) {
-      window_ = 0;
-      run_end_ = params.most_items;
-    }
-    if (params.draws_first_ticket()) draw();
+  explicit Schedule(const Params& params) : params_(params) { start(); }
+
+  /// For a warp with no registers to spare. It must call `start`.
+  Schedule(const Params& params, RunWindow (&of_lanes)[kWarpThreads])
+      : params_(params), window_(of_lanes[lane_index()]) {}
+
+  void start() {
+    window_ = {.first_run = -kWarpThreads};
+    if (params_.planner.runs() == 1) window_ = {.run_end = params_.most_items};
+    if (params_.draws_first_ticket()) draw();
   }
 
   /// Finds the run that holds the ticket. Returns false if the ticket is past the last item.
   /// Tickets only grow, so a block reads through the lengths once, a window of 32 runs at a time.
   [[nodiscard]] bool seek() {
     const auto& planner = params_.planner;
-    ticket_ = uniform(drawn_) + dealt();
+    ticket_ = uniform(from_lane(drawn_, 0)) + dealt();
 #pragma unroll 1
-    while ((runs_passed_ = sum_of_lanes(run_end_ <= ticket_ ? 1 : 0)) == kWarpThreads) {
-      window_begin_ = from_lane(run_end_, kWarpThreads - 1);
-      window_ += kWarpThreads;
-      if (window_ >= planner.runs()) return false;
-      const int run = window_ + lane_index();
-      run_end_ = running_sum(run < planner.runs() ? planner.items_in(run) : 0);
+    while ((runs_passed_ = sum_of_lanes(window_.run_end <= ticket_ ? 1 : 0)) == kWarpThreads) {
+      window_.first_ticket = from_lane(window_.run_end, kWarpThreads - 1);
+      window_.first_run += kWarpThreads;
+      if (any_lane(window_.first_run >= planner.runs())) return false;
+      const int run = window_.first_run + lane_index();
+      window_.run_end = running_sum(run < planner.runs() ? planner.items_in(run) : 0);
     }
     return true;
   }
 
   /// Requires that `seek` returned true.
   [[nodiscard]] auto item() const {
-    const int before = from_lane(run_end_, runs_passed_ - 1);
-    const int run_begin = runs_passed_ > 0 ? before : window_begin_;
-    return params_.planner.item(window_ + runs_passed_, ticket_ - run_begin);
+    const int before = from_lane(window_.run_end, runs_passed_ - 1);
+    const int run_begin = runs_passed_ > 0 ? before : window_.first_ticket;
+    return params_.planner.item(window_.first_run + runs_passed_, ticket_ - run_begin);
   }
 
   /// Asks for the next ticket. Only `seek` waits for the answer.
@@ -54,7 +65,7 @@ class Schedule {
   /// can tell that its draw was the last of the whole grid, and that the counter is free to be
   /// cleared.
   void finish() const {
-    const int items = window_begin_;
+    const int items = window_.first_ticket;
     if (params_.ticket_counter != nullptr && ticket_ == block_count() + items - 1) {
       *params_.ticket_counter = 0;
     }
@@ -64,7 +75,7 @@ class Schedule {
   /// The ticket after each lane's run. Bad lengths could make any number of items, so it saturates.
   [[nodiscard]] int running_sum(int items) const {
     const unsigned sum = running_sum_of_lanes(items, params_.most_items);
-    return static_cast<int>(lesser<unsigned>(window_begin_ + sum, params_.most_items));
+    return static_cast<int>(lesser<unsigned>(window_.first_ticket + sum, params_.most_items));
   }
 
   /// The tickets that blocks start with.
@@ -73,10 +84,8 @@ class Schedule {
   const Params& params_;
   int drawn_ = block_index() - block_count();  ///< From the counter, in lane 0.
   int ticket_ = 0;
-  int window_ = -kWarpThreads;  ///< The run of lane 0.
-  int window_begin_ = 0;        ///< That run's first ticket.
-  int run_end_ = 0;             ///< The ticket after this lane's run.
-  int runs_passed_ = 0;         ///< Runs of the window before the one that holds the ticket.
+  Window window_;
+  int runs_passed_ = 0;  ///< Runs of the window before the one that holds the ticket.
 };
 
 }  // namespace onepass::cuda

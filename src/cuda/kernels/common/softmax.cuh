@@ -70,6 +70,36 @@ class Softmax {
     return factor;
   }
 
+  // `follow` in three parts, for a loop that wants no branch between the exponentials and P·V.
+
+  /// Whether the references of this thread's rows hold for its scores.
+  template <int kKeys>
+  [[nodiscard]] bool holds_for(Accumulator<kKeys>& scores) const {
+    const PerRow<float> maxima = scores.partial_row_maxima();
+    const auto holds = per_row([&](int half) { return is_near(maxima[half], half, kSlackBits); });
+    return careful_blocks_ == 0 && holds[0] && holds[1];
+  }
+
+  /// The warp calls this unless they hold in all lanes. Returns what replaces `offsets()`.
+  template <int kKeys, int kColumns>
+  [[nodiscard]] PerRow<float> raise(Accumulator<kKeys>& scores, Accumulator<kColumns>& output) {
+    PerRow<float> factor;
+    const PerRow<float> offset = follow_maxima(scores, factor, kSlackBits);
+    unrolled<2>([&](int half) { sum_[half] = rounded_product(sum_[half], factor[half]); });
+    output *= factor;
+    return offset;
+  }
+
+  template <int kKeys>
+  void count(Accumulator<kKeys>& scores, const PerRow<float>& offset) {
+    const PerRow<float> added = exponentiate(scores, offset);
+    unrolled<2>([&](int half) { sum_[half] += added[half]; });
+  }
+
+  [[nodiscard]] PerRow<float> offsets() const {
+    return per_row([&](int half) { return rounded_product(reference_[half], to_bits_); });
+  }
+
   [[nodiscard]] float row_sum(int half) const {
     const float pair = sum_[half] + from_lane_xor(sum_[half], 1);
     return pair + from_lane_xor(pair, 2);
@@ -90,8 +120,8 @@ class Softmax {
   /// Up to this exponent, rounding `reference * to_bits` moves a probability by under 2^-14.
   static constexpr float kOffsetLimit = 1024;
 
-  [[nodiscard]] PerRow<float> offsets() const {
-    return per_row([&](int half) { return rounded_product(reference_[half], to_bits_); });
+  [[nodiscard]] bool is_near(float score, int half, float slack_bits) const {
+    return (score - reference_[half]) * to_bits_ <= slack_bits;
   }
 
   template <int kKeys>
@@ -112,8 +142,7 @@ class Softmax {
     bool blind = false;  // A row has seen no key yet.
     bool huge = false;
     unrolled<2>([&](int half) {
-      const bool stays =
-          slack_bits > 0 && (maxima[half] - reference_[half]) * to_bits_ <= slack_bits;
+      const bool stays = slack_bits > 0 && is_near(maxima[half], half, slack_bits);
       const float raised = stays ? reference_[half] : maximum(reference_[half], maxima[half]);
       blind |= raised == -kInfinity;
       base[half] = raised == -kInfinity ? 0 : raised;

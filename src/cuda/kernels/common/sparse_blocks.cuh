@@ -19,6 +19,11 @@ struct alignas(8) BlockNote {
   }
 };
 
+struct BandCursor {
+  int word = 0;
+  unsigned left = 0;  ///< The word's tiles that are still to come.
+};
+
 /// One whole warp calls these functions. Blocks of `kKeys` are counted from key 0.
 template <int kKeys>
 class SparseBand {
@@ -49,22 +54,14 @@ class SparseBand {
   /// A band that sees nothing has one empty block, so that its rows are written too.
   [[nodiscard]] int count() const { return greater(blocks_, 1); }
 
-  /// Calls `body(note)` for each block, last to first.
-  template <typename Body>
-  void for_each(Body body) const {
-    int word = ceil_div(tiles_.end, 32);
-    unsigned left = 0;
-#pragma unroll 1
-    for (int index = count() - 1; index >= 0; --index) {
-      auto note = BlockNote::of(0, Coverage::kHidden, Coverage::kHidden);
-      if (blocks_ > 0) {
-        while (left == 0 && word > 0) left = visited_in(--word);
-        const int tile = 32 * word + highest_bit(left | 1);
-        if (index % kTileBlocks == 0) left &= ~(1U << tile % 32);
-        note = BlockNote::of(tile * kTileBlocks + index % kTileBlocks, row(0)[tile], row(1)[tile]);
-      }
-      body(note);
-    }
+  /// The next block, last to first, which has `later` blocks after it.
+  [[nodiscard]] BlockNote next(BandCursor& at, int later) const {
+    if (blocks_ == 0) return BlockNote::of(0, Coverage::kHidden, Coverage::kHidden);
+    if (later == blocks_ - 1) at = {.word = ceil_div(tiles_.end, 32)};
+    while (at.left == 0 && at.word > 0) at.left = visited_in(--at.word);
+    const int tile = 32 * at.word + highest_bit(at.left | 1);
+    if (later % kTileBlocks == 0) at.left &= ~(1U << tile % 32);
+    return BlockNote::of(tile * kTileBlocks + later % kTileBlocks, row(0)[tile], row(1)[tile]);
   }
 
  private:

@@ -1,4 +1,4 @@
-// The steps that a backward work item takes. Under a sparse mask, each is one tile of the map.
+// The steps that a backward work item takes. Under a sparse mask, each lies in one tile of the map.
 #pragma once
 
 #include "core/portable/key_planner.hpp"
@@ -62,7 +62,10 @@ inline int trim_to_visited(KeyItem& item, const KeyPlanner& planner, const TileM
     const TileSheet sheet = map.sheet(item.sequence, head);
 #pragma unroll 2
     for (int tile = item.tiles.begin + lane_index(); tile < item.tiles.end; tile += kWarpThreads) {
-      if (sheet.row(tile)[block_of(item)] == Coverage::kHidden) continue;
+      if (sheet.row(kIsHopper ? tile
+                              : tile * planner.tile_queries() / kTileQueries)[block_of(item)] ==
+          Coverage::kHidden)
+        continue;
       ++count;
       kept = {lesser(kept.begin, tile), greater(kept.end, tile + 1)};
     }
@@ -78,8 +81,12 @@ inline TermPlace place_among_visited(const KeyPlanner& planner, const TileMap& m
                                      const KeyItem& item, const KeyStep& step) {
   if constexpr (!kVariant.sparse) return planner.place_in_queries(item, step);
   const TileRow row = map.row_at(item.sequence, step.head, step.queries.begin);
-  return planner.place_in_queries(item, step,
-                                  [&](Range blocks) { return row.count_visited(blocks); });
+  return planner.place_in_queries(item, step, [&](Range blocks) {
+    if (kIsHopper || planner.item_keys() == kTileKeys) return row.count_visited(blocks);
+    // A tile has an even block and an odd one.
+    return row.count_visited({(blocks.begin + 1) / 2, (blocks.end + 1) / 2}) +
+           row.count_visited({blocks.begin / 2, blocks.end / 2});
+  });
 }
 
 }  // namespace onepass::cuda

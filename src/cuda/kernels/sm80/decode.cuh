@@ -9,7 +9,7 @@
 
 namespace onepass::cuda {
 
-constexpr int kDecodeWarps = 8;
+constexpr int kDecodeWarps = kDecode.slabs() * kWarpgroupWarps;
 using Consumers = Team<kDecodeWarps * kWarpThreads, 2, /*kFirstThread=*/kWarpgroupThreads>;
 
 template <DecodeConfig kConfig>
@@ -17,10 +17,12 @@ struct DecodeShared {
   /// A piece's last block makes way for the results of the warps that do not store.
   union Stage {
     KeyBlock<kConfig> block;
-    typename DecodeWarp<kConfig>::Handover handovers[kDecodeWarps - 1];
+    typename DecodeWarp<kConfig>::Handover handovers[kConfig.wide ? 1 : kDecodeWarps - 1];
   };
 
   Stage stages[kConfig.stages];
+  SharedTile<kConfig.wide ? kConfig.tile_rows() : 1, kConfig.query_columns()>
+      queries;  ///< If wide.
   PieceStream<kConfig> stream;
   RowInputs row_inputs[kConfig.tile_rows()];
   RowOutputs row_outputs[kConfig.tile_rows()];
@@ -44,8 +46,8 @@ struct WarpGrid {
   explicit WarpGrid(int rows)
       : together(kHasWarpgroups && rows > kSlabRows / 2),
         step_keys(together ? kConfig.warpgroup_keys() : kConfig.step_keys) {
-    while (!kConfig.invariant && width > 1 && 2 * depth * step_keys <= kConfig.key_rows &&
-           2 * rows <= width * kWarpRows) {
+    while (!kConfig.invariant && !kConfig.wide && width > 1 &&
+           2 * depth * step_keys <= kConfig.key_rows && 2 * rows <= width * kWarpRows) {
       depth *= 2;
       width /= 2;
     }
@@ -72,6 +74,15 @@ void decode_piece(DecodeShared<kConfig>& shared, Blocks& blocks, const DecodePar
   }
   Consumers::sync();
 
+  if constexpr (kConfig.wide) {
+    if (has_rows && grid.part == 0) {
+      load_wide_queries<kConfig>(shared.queries, grid.first_row,
+                                 shared.row_inputs[grid.first_row + lane_index() % kWarpRows],
+                                 params);
+    }
+    Consumers::sync();
+  }
+
   const Results<kConfig> results(params, piece, shared.row_outputs);
   if (Consumers::rank() == Consumers::size() - 1) results.look_ahead(shared.completed);
   DecodeWarp<kConfig> warp(params, shared.row_inputs + (has_rows ? grid.first_row : 0), grid.part);
@@ -81,7 +92,9 @@ void decode_piece(DecodeShared<kConfig>& shared, Blocks& blocks, const DecodePar
 #pragma unroll 1
     for (int row = grid.first_step * grid.step_keys; row < keys;
          row += grid.depth * grid.step_keys) {
-      if (!grid.together) {
+      if constexpr (kConfig.wide) {
+        if (has_rows) warp.attend_wide(block, shared.queries, grid.first_row, first_key);
+      } else if (!grid.together) {
         if (has_rows) warp.attend(block, row, first_key + row);
       } else if constexpr (WarpGrid<kConfig>::kHasWarpgroups) {
         warp.attend_together(block, row, first_key + row);
@@ -112,7 +125,8 @@ extern "C" __global__ __launch_bounds__(kDecode.threads(), 1) void onepass_decod
   using Shared = DecodeShared<kDecode>;
   extern __shared__ Shared dynamic_shared[];
   Shared& shared = dynamic_shared[0];
-  static_assert(sizeof(shared) <= kSharedBytes, "the blocks must fit in shared memory");
+  static_assert(sizeof(shared) <= kDecode.shared_bytes());
+  static_assert(kDecode.shared_bytes() <= kTarget.shared_bytes(), "the blocks must fit");
 
   shared.stream.init(params, kDecodeWarps);
   // In this order, because a prefill kernel that runs beside this one does not wait for itself.

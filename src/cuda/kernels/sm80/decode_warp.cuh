@@ -9,6 +9,7 @@
 #include "cuda/kernels/common/partials.cuh"
 #include "cuda/kernels/common/piece_stream.cuh"
 #include "cuda/kernels/common/softmax.cuh"
+#include "cuda/kernels/sm80/products.cuh"
 #include "cuda/kernels/sm90/wgmma.cuh"
 
 namespace onepass::cuda {
@@ -24,23 +25,25 @@ class DecodeWarp {
         part_(part),
         rows_(rows + row_in_warp(0)),
         softmax_(params.scores.to_bits) {
-    unrolled<2>([&](int half) { load_queries(half); });
+    if constexpr (!kConfig.wide) unrolled<2>([&](int half) { load_queries(half); });
   }
 
   /// Takes the keys from `row` of the block on. The first of them is `first_key`.
   void attend(const KeyBlock<kConfig>& block, int row, int first_key) {
     Scores scores = multiply_keys(block, row);
-    if constexpr (kConfig.has_token_scales()) scale_columns(scores, block.key_scales + row);
-    finish_scores<kConfig>(scores, params_, {{rows_[0], rows_[8]}}, first_key);
-
-    PerRow<float> correction = softmax_.follow(scores);
-    if constexpr (kConfig.has_token_scales()) scale_columns(scores, block.value_scales + row);
-    if constexpr (kTracksWeights) normalise_weights(scores, correction);
-    correct(correction);
-    multiply_values(narrow<kType>(scores), block, row);
+    absorb(scores, block, row, first_key);
   }
 
-  /// The same for 64 keys, with the other warps of the warpgroup. A tile of many rows is bound by
+  /// Takes a whole block, for queries that lie in shared memory from `first_row` on.
+  template <typename Queries>
+  void attend_wide(const KeyBlock<kConfig>& block, const Queries& queries, int first_row,
+                   int first_key) {
+    Scores scores[1];
+    multiply_transposed<kType>(scores, queries, first_row, block.scored());
+    absorb(scores[0], block, 0, first_key);
+  }
+
+  /// Takes 64 keys, with the other warps of the warpgroup. A tile of many rows is bound by
   /// arithmetic, and Hopper's `wgmma` is four times as fast on the same registers.
   void attend_together(const KeyBlock<kConfig>& block, int row, int first_key) {
     Accumulator<kConfig.warpgroup_keys()> scores;
@@ -107,6 +110,17 @@ class DecodeWarp {
 
   using Scores = Accumulator<kKeys>;
   using Output = Accumulator<kOwnColumns>;
+
+  void absorb(Scores& scores, const KeyBlock<kConfig>& block, int row, int first_key) {
+    if constexpr (kConfig.has_token_scales()) scale_columns(scores, block.key_scales + row);
+    finish_scores<kConfig>(scores, params_, {{rows_[0], rows_[8]}}, first_key);
+
+    PerRow<float> correction = softmax_.follow(scores);
+    if constexpr (kConfig.has_token_scales()) scale_columns(scores, block.value_scales + row);
+    if constexpr (kTracksWeights) normalise_weights(scores, correction);
+    correct(correction);
+    multiply_values(narrow<kType>(scores), block, row);
+  }
 
   void correct(const PerRow<float>& factor) {
     if (any_lane(factor[0] != 1 || factor[1] != 1)) output_ *= factor;

@@ -29,7 +29,7 @@ struct LatentShared {
 
   Stage stages[kConfig.stages];
   /// q, and then qv.
-  SharedTile<kSlabRows, kConfig.head_dim + (kConfig.latent ? kConfig.value_dim : 0)> queries;
+  SharedTile<kSlabRows, kConfig.query_columns()> queries;
   Weights weight_slots[1];
   RingBarriers<1> weight_barriers;
   PieceStream<kConfig> stream;
@@ -46,18 +46,8 @@ PerRow<RowInputs> load_queries(LatentShared<kConfig>& shared, const DecodeParams
   const int first_row = Scorers::warp() * kWarpRows;
   const RowInputs own = inputs_of<kConfig>(
       params, piece, params.planner.row_of(piece, first_row + lane_index() % kWarpRows));
-  const auto bytes_of_row = [&](const HeadsView& view) {
-    return reinterpret_cast<const char*>(own.row_in<unsigned short>(view));
-  };
   Scorers::sync();
-  gather_rows<true>(shared.queries.template columns<kConfig.head_dim>(0), first_row,
-                    bytes_of_row(params.q), 0, {.row_bytes = 2 * params.head_dim});
-  if constexpr (kConfig.latent) {
-    gather_rows<true>(shared.queries.template columns<kConfig.value_dim>(kConfig.head_dim),
-                      first_row, bytes_of_row(params.qv), 0, {.row_bytes = 2 * params.value_dim});
-  }
-  end_copy_group();
-  wait_for_copies<0>();
+  load_wide_queries<kConfig>(shared.queries, first_row, own, params);
   publish_to_async_units();
   Scorers::sync();
   return per_row([&](int half) {
@@ -83,11 +73,9 @@ void score_pieces(LatentShared<kConfig>& shared, const DecodeParams& params) {
     Softmax softmax(params.scores.to_bits);
     for_each_block<kKeys>(piece, [&](int first_key) {
       Accumulator<kKeys> scores;
-      // V's panels follow K's, so q · k + qv · v is one product.
-      using Keys = SharedTile<kKeys, decltype(shared.queries)::kPanels * kPanelColumns>;
       const auto& block = keys.acquire().block;
       publish_to_async_units();
-      multiply_transposed_async(scores, shared.queries, reinterpret_cast<const Keys&>(block));
+      multiply_transposed_async(scores, shared.queries, block.scored());
       wait_for<0>(scores);
       keys.advance();  // The accumulators release it.
       finish_scores<kConfig>(scores, params, rows, first_key);

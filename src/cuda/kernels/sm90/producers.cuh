@@ -73,34 +73,6 @@ void for_each_assignment(Shared& shared, Body body) {
   }
 }
 
-/// The next item is drawn when this many blocks of the current one are left to load. One drawn
-/// sooner could wait behind a long item while other multiprocessors run dry.
-constexpr int kDrawAheadBlocks = 2;
-
-/// Fills in the rest of an assignment from its item. The first slab goes to `warpgroup`, which is
-/// moved on past the last, so that small items spread over all warpgroups.
-template <ForwardConfig kConfig>
-void divide_among_slabs(Assignment<kConfig.slabs>& work, const Planner& planner,
-                        unsigned& warpgroup) {
-  constexpr unsigned kKeys = kConfig.key_rows;
-  const WorkItem& item = work.item;
-  const int slabs = planner.tile.slab_tokens.pieces(item.queries.size());
-  work.in_turns = slabs == kConfig.slabs && work.blocks > kDrawAheadBlocks;
-
-  const Range queries = planner.slab_of(item, lane_index());
-  const Visibility::Reach reach = planner.visibility.reach(item.sequence, queries);
-  const auto keys_before = [&](int key) -> unsigned {
-    return greater(key - first_key_of<kConfig>(item, 0), 0);
-  };
-  const Slab slab{
-      .queries = queries,
-      .keys = queries.empty() ? 0 : greater<int>(keys_before(reach.any.end), 1),
-      .unmasked_blocks = {static_cast<int>(ceil_div(keys_before(reach.all.begin), kKeys)),
-                          static_cast<int>(keys_before(reach.all.end) / kKeys)}};
-  if (lane_index() < kConfig.slabs) work.slabs[(warpgroup + lane_index()) % kConfig.slabs] = slab;
-  warpgroup = (warpgroup + slabs) % kConfig.slabs;
-}
-
 template <ForwardConfig kConfig>
 void find_items(SharedState<kConfig>& shared, const ForwardParams& params) {
   const Batch& batch = params.planner.batch;
@@ -132,13 +104,16 @@ void find_items(SharedState<kConfig>& shared, const ForwardParams& params) {
     sync_warp();
     filled.arrive();
     if constexpr (kVariant.sparse) {
-      blocks.for_each([&](BlockNote note) {
+      BandCursor cursor;
+#pragma unroll 1
+      for (int later = blocks.count() - 1; later >= 0; --later) {
+        const BlockNote note = blocks.next(cursor, later);
         notes.await_empty();
         notes.slot() = note;
         sync_warp();
         notes.filled().arrive();
         notes.advance();
-      });
+      }
     }
     if (!is_short) {
       shared.item_wanted.wait(wanted_parity);

@@ -1,7 +1,7 @@
 // The forward kernel's shared memory: the rings between the producer warps and the consumers.
 #pragma once
 
-#include "cuda/kernels/common/rows.cuh"
+#include "cuda/kernels/common/assignment.cuh"
 #include "cuda/kernels/common/shared_tile.cuh"
 #include "cuda/kernels/common/sparse_blocks.cuh"
 #include "cuda/kernels/sm90/bias_ring.cuh"
@@ -9,17 +9,6 @@
 #include "cuda/kernels/sm90/sync.cuh"
 
 namespace onepass::cuda {
-
-/// A work item, with all that the other warps would otherwise each work out from it.
-template <int kSlabs>
-struct alignas(16) Assignment {
-  Slab slabs[kSlabs];
-  WorkItem item;
-  /// The item's key blocks, which are visited last to first. An item
-  /// without keys has one empty block. 0 means that no item is left.
-  int blocks;
-  int in_turns;  ///< Nonzero if the warpgroups take `Turns`.
-};
 
 template <ForwardConfig kConfig>
 struct SharedState

@@ -5,11 +5,11 @@
 //   P = exp(K · Qᵀ - LSE)    dV += P · dO    dS = P * (V · dOᵀ - delta)    dK += dS · Q
 #pragma once
 
+#include "cuda/kernels/common/key_sums.cuh"
+#include "cuda/kernels/common/weights.cuh"
 #include "cuda/kernels/common/widen.cuh"
-#include "cuda/kernels/sm90/backward/ordered_sum.cuh"
 #include "cuda/kernels/sm90/backward/products.cuh"
-#include "cuda/kernels/sm90/backward/weights.cuh"
-#include "cuda/kernels/sm90/store_rows.cuh"
+#include "cuda/kernels/sm90/backward/state.cuh"
 
 namespace onepass::cuda {
 
@@ -127,14 +127,7 @@ class KeyLoop {
     }
     wait_for<kOverlapsDv ? 1 : 0>(gradients);
     if constexpr (!kSumsDv) douts_.release();
-    const BiasGradient<kConfig> dbias(params_, rows);
-    deltas.for_each(gradients, [&](float& x, float delta, int half, int slot) {
-      if constexpr (kVariant.dropout) {
-        x = kept.has(half, slot) ? x * params_.variant.dropout.scale : 0;
-      }
-      dbias.write(half, slot, (x - delta) * widen<kConfig.dtype>(probabilities, half, slot));
-      x = (x - delta) * widen<kConfig.dtype>(factors, half, slot);
-    });
+    differentiate<kConfig>(gradients, deltas, probabilities, factors, kept, params_, rows);
     pin(gradients);
     if constexpr (kSumsDv && !kOverlapsDv) {
       kept.drop_others(probabilities);
@@ -189,50 +182,17 @@ class KeyLoop {
   }
 
   void write_gradients(const KeyItem& item) {
-    const TermPlace place = params_.planner.place_of_part(uniform(item.part));
-    if (params_.planner.parts() > 1) join_parts(item, place);
-    if (!place.is_last) return;
-    if constexpr (kSumsDk) store(dk_, params_.scales.scale, params_.dk, item);
-    if constexpr (kSumsDv)
-      store(dv_, kVariant.dropout ? params_.variant.dropout.scale : 1, params_.dv, item);
-  }
-
-  /// Adds this warp's rows to those of the earlier parts: in registers if its part is the last, and
-  /// else in memory.
-  void join_parts(const KeyItem& item, TermPlace place) {
     constexpr int kDkColumns = kSumsDk ? kConfig.head_dim : 0;
-    constexpr int kColumns = kDkColumns + (kSumsDv ? kConfig.value_dim : 0);
-    const Span& span = item.sequence.keys;
-    const int token = item.keys.begin + warps_row();
-    const int rows = uniform(span.length - token);
-    if (rows <= 0) return;
-
-    const auto& [numbers, sums, counters] = params_.key_sums;
-    unsigned* counter = counters + numbers.counter(span, item.sequence.index, item.kv_head, token);
-    const PartialSum sum(sums + numbers.row(span, item.kv_head, token) * kColumns, rows);
-    while (any_lane(!has_terms(counter, place.earlier_terms))) {
+    const KeySums rows(params_, item, warps_row(), kDkColumns + (kSumsDv ? kConfig.value_dim : 0));
+    rows.await_turn(/*terms_in_part=*/1);
+    if constexpr (kSumsDk) rows.join(dk_, 0);
+    if constexpr (kSumsDv) rows.join(dv_, kDkColumns);
+    rows.pass_turn();
+    if constexpr (kSumsDk) {
+      rows.store<kConfig.dtype>(dk_, params_.scales.scale, params_.dk, shared_.exchange());
     }
-    if (place.is_last) {
-      if constexpr (kSumsDk) sum.add_into(dk_, 0);
-      if constexpr (kSumsDv) sum.add_into(dv_, kDkColumns);
-    } else {
-      if constexpr (kSumsDk) sum.contribute(dk_, 0, place.earlier_terms == 0);
-      if constexpr (kSumsDv) sum.contribute(dv_, kDkColumns, place.earlier_terms == 0);
-      count_term(counter);
-    }
-  }
-
-  template <int kColumns>
-  void store(Accumulator<kColumns>& gradient, float factor, const HeadsTensor& to,
-             const KeyItem& item) {
-    const Span& span = item.sequence.keys;
-    const int token = item.keys.begin + slab_ * kSlabRows;
-    store_rows<kConfig.dtype>(
-        gradient, factor, shared_.exchange(),
-        {.first_row = to.view.row<unsigned short>(span.batch, span.first_row + token, item.kv_head),
-         .row_stride = to.view.token_stride,
-         .rows = item.keys.end - token,
-         .columns = to.dim});
+    if constexpr (kSumsDv)
+      rows.store<kConfig.dtype>(dv_, dv_scale(params_), params_.dv, shared_.exchange());
   }
 
   template <typename Tile>

@@ -2,7 +2,7 @@
 // that no warp that multiplies waits for a round trip to a counter.
 #pragma once
 
-#include "cuda/kernels/sm90/backward/ordered_sum.cuh"
+#include "cuda/kernels/common/ordered_sum.cuh"
 #include "cuda/kernels/sm90/backward/state.cuh"
 #include "cuda/kernels/sm90/producers.cuh"
 
@@ -31,20 +31,7 @@ void find_jobs(BackwardState<kConfig>& shared, const BackwardParams& params) {
   for (; schedule.seek(); schedule.draw(), jobs.advance()) {
     Barrier& filled = jobs.reserve();
     Job& job = jobs.slot();
-    job.item = schedule.item();
-    sync_warp();
-    if constexpr (kVariant.sparse) {
-      job.steps = trim_to_visited(job.item, params.planner, params.variant.sparsity.tiles);
-    } else {
-      job.steps = params.planner.steps_in(job.item);
-    }
-    job.sweep_steps = params.planner.steps_in_sweep(job.item);
-    if (lane_index() < kKeySlabs) {
-      const int first_key = job.item.keys.begin + lane_index() * kSlabRows;
-      job.slab_steps[lane_index()] =
-          params.planner.steps_seeing(job.item, {first_key, first_key + kSlabRows});
-    }
-    sync_warp();
+    describe(job, schedule.item(), params);
     filled.arrive();
 
     load_block(keys, params.k, job.item);
@@ -59,40 +46,6 @@ void find_jobs(BackwardState<kConfig>& shared, const BackwardParams& params) {
   sync_warp();
   filled.arrive();
 }
-
-/// A step's LSE and deltas on their way to shared memory, dealt over a warp's lanes.
-template <int kQueries>
-class StepStatistics {
- public:
-  StepStatistics(const BackwardParams& params, const Span& span, const KeyStep& step) {
-    const int first = step.queries.begin + lane_index();
-    const float* lse = params.lse.row<float>(span.batch, span.first_row + first, step.head);
-    const float* deltas = params.deltas + params.query_sums.numbers.row(span, step.head, first);
-    unrolled<kRounds>([&](int round) {
-      const int offset = round * kWarpThreads;
-      const bool exists = first + offset < step.queries.end;
-      lse_[round] = exists ? lse[offset * params.lse.token_stride] : -kInfinity;
-      deltas_[round] = exists ? deltas[offset] : 0;
-    });
-  }
-
-  template <typename Slot>
-  void write_to(Slot& slot) const {
-    unrolled<kRounds>([&](int round) {
-      const int query = round * kWarpThreads + lane_index();
-      const bool is_blind = lse_[round] == -kInfinity;
-      slot.lse.set(query, is_blind ? kInfinity : lse_[round] * (1 / kLseUnit));
-      slot.deltas.set(query, is_blind ? 0 : deltas_[round]);  // Its dLSE may be NaN.
-    });
-    sync_warp();
-  }
-
- private:
-  static constexpr int kRounds = kQueries / kWarpThreads;
-
-  float lse_[kRounds];
-  float deltas_[kRounds];
-};
 
 /// Loads each step's Q, dO, statistics and bias.
 template <BackwardConfig kConfig>
@@ -132,22 +85,6 @@ void load_steps(BackwardState<kConfig>& shared, const BackwardParams& params) {
   });
 }
 
-template <BackwardConfig kConfig>
-QueryTarget target_of(const BackwardParams& params, const KeyItem& item, int index) {
-  const auto& [numbers, sums, counters] = params.query_sums;
-  const Span& span = item.sequence.queries;
-  const KeyStep step = params.planner.step(item, index);
-  const int token = step.queries.begin;
-  const TermPlace place =
-      place_among_visited(params.planner, params.variant.sparsity.tiles, item, step);
-  return {.sum = sums + numbers.row(span, step.head, token) * kConfig.head_dim,
-          .rows = static_cast<short>(step.queries.size()),
-          .is_last = place.is_last,
-          .earlier_terms = place.earlier_terms,
-          .dq = params.dq.view.row<unsigned short>(span.batch, span.first_row + token, step.head),
-          .counter = counters + numbers.counter(span, item.sequence.index, step.head, token)};
-}
-
 /// Says where each step's dQ goes, and when the earlier terms are in. Each lane looks after one
 /// step, so one round trip to the counters can clear many steps.
 template <BackwardConfig kConfig>
@@ -162,7 +99,8 @@ void await_turns(BackwardState<kConfig>& shared, const BackwardParams& params) {
     for (int taken = 0; taken < steps; ++taken, deliveries.advance()) {
       if (walk.advance(params.planner, params.variant.sparsity.tiles, job.item)) {
         const int last = params.planner.steps_in(job.item) - 1;
-        to = target_of<kConfig>(params, job.item, lesser(walk.lanes_index(), last));
+        to = target_of<kConfig>(params, job.item,
+                                params.planner.step(job.item, lesser(walk.lanes_index(), last)));
         is_clear = false;
       }
       const int steps_ahead = walk.steps_to_lanes_own();

@@ -2,10 +2,10 @@
 // where its delays do not hold up the products that make dS.
 #pragma once
 
-#include "cuda/kernels/sm90/backward/ordered_sum.cuh"
+#include "cuda/kernels/common/ordered_sum.cuh"
+#include "cuda/kernels/common/store_rows.cuh"
 #include "cuda/kernels/sm90/backward/products.cuh"
 #include "cuda/kernels/sm90/backward/state.cuh"
-#include "cuda/kernels/sm90/store_rows.cuh"
 
 namespace onepass::cuda {
 
@@ -83,7 +83,8 @@ class QueryLoop {
                                 {.first_row = first_row + first_column,
                                  .row_stride = stride,
                                  .rows = rows_ - slab * kSlabRows,
-                                 .columns = lesser(params_.dq.dim - first_column, kWidth)});
+                                 .columns = lesser(params_.dq.dim - first_column, kWidth)},
+                                row_in_slab(0));
     } else {
       sum.contribute(dq, first_column, is_first_);
     }

@@ -1,85 +1,18 @@
 // The backward kernel's shared memory: the rings between its warps.
 #pragma once
 
-#include "cuda/kernels/backward_config.cuh"
-#include "cuda/kernels/backward_params.cuh"
-#include "cuda/kernels/common/sparse_steps.cuh"
+#include "cuda/kernels/common/key_jobs.cuh"
+#include "cuda/kernels/common/query_statistics.cuh"
 #include "cuda/kernels/sm90/bias_ring.cuh"
 #include "cuda/kernels/sm90/quad_exchange.cuh"
 #include "cuda/kernels/sm90/sync.cuh"
 
 namespace onepass::cuda {
 
-/// A work item, with what the other warps would otherwise each work out from it.
-struct alignas(16) Job {
-  static constexpr int kNoMore = -1;
-
-  Visibility::Reach slab_steps[kKeySlabs];
-  KeyItem item;
-  int sweep_steps;
-  int steps;  ///< Those that a sparse mask leaves, or `kNoMore`.
-};
-
 /// Under a sparse mask: which of the planner's steps comes next.
 struct alignas(8) StepNote {
   int index;
   int is_partial;
-};
-
-/// In nats. LSE is kept in bits unless a bias could make that overflow.
-constexpr float kLseUnit = kVariant.in_nats() ? 1 : kLn2;
-
-/// One number for each query of a step. Those that a thread needs for 16 queries are neighbours.
-template <int kQueries>
-class PerQuery {
- public:
-  struct alignas(16) Four {
-    float of_slot[4];
-  };
-
-  void set(int query, float value) {
-    numbers_[query / 16][query / 2 % 4].of_slot[query / 8 % 2 * 2 + query % 2] = value;
-  }
-
-  /// A thread's share. That for the first 64 queries is in its registers.
-  class Held {
-   public:
-    explicit Held(const PerQuery& all) : all_(all) {
-      unrolled<kHeldGroups>([&](int group) { held_[group] = all.numbers_[group][lane_in_quad()]; });
-    }
-
-    /// Calls `body(value, number, half, slot)`, where the columns of `matrix` are the queries.
-    template <typename Body>
-    void for_each(Accumulator<kQueries>& matrix, Body body) const {
-      unrolled<kQueries / 16>([&](int group) {
-        const Four four = group < kHeldGroups ? held_[group] : all_.numbers_[group][lane_in_quad()];
-        unrolled<8>([&](int index) {
-          const int half = index / 4;
-          const int slot = 4 * group + index % 4;
-          body(matrix.at(half, slot), four.of_slot[index % 4], half, slot);
-        });
-      });
-    }
-
-   private:
-    static constexpr int kHeldGroups = 4;
-
-    const PerQuery& all_;
-    Four held_[kHeldGroups];
-  };
-
- private:
-  Four numbers_[kQueries / 16][4];
-};
-
-/// Where one step's dQ goes.
-struct alignas(16) QueryTarget {
-  float* sum;
-  short rows;
-  bool is_last;
-  int earlier_terms;
-  unsigned short* dq;
-  unsigned* counter;
 };
 
 /// Each barrier here ends one phase in each lap of the ring.

@@ -1,11 +1,11 @@
-// From a warpgroup's accumulator to rows of a 16-bit tensor.
+// From a warp's accumulator to rows of a 16-bit tensor.
 #pragma once
 
-#include "cuda/kernels/sm90/quad_exchange.cuh"
+#include "cuda/kernels/common/fragments.cuh"
 
 namespace onepass::cuda {
 
-/// Where up to 64 rows go. The counts may pass the accumulator's, and `columns` is a multiple of 8.
+/// Where rows go. The counts may pass the accumulator's, and `columns` is a multiple of 8.
 struct RowsTarget {
   unsigned short* first_row;
   Offset row_stride;
@@ -13,10 +13,10 @@ struct RowsTarget {
   int columns;
 };
 
-/// Writes `values * factor`, 16 bytes from each lane at a time.
-template <DType kType, int kColumns>
-void store_rows(Accumulator<kColumns>& values, float factor, QuadExchange<4>& exchange,
-                const RowsTarget& target) {
+/// Writes `values * factor`, 16 bytes from each lane at a time. `upper_row` is the thread's.
+template <DType kType, int kColumns, typename Exchange>
+void store_rows(Accumulator<kColumns>& values, float factor, Exchange& exchange,
+                const RowsTarget& target, int upper_row) {
   constexpr int kPieceColumns = 32;
   constexpr int kPieces = 2 * ceil_div(kColumns, kPieceColumns);  // Of the two halves in turn.
   constexpr int kBatch = 4;
@@ -39,7 +39,7 @@ void store_rows(Accumulator<kColumns>& values, float factor, QuadExchange<4>& ex
     unrolled<kBatch>([&](int index) {
       const int piece = batch * kBatch + index;
       if (piece >= kPieces) return;
-      const int row = row_in_slab(piece % 2);
+      const int row = upper_row + piece % 2 * 8;
       const int offset = piece / 2 * kPieceColumns;
       store_global(target.first_row + row * target.row_stride + lanes_column + offset,
                    pieces[index], row < target.rows && offset < target.columns - lanes_column);

@@ -5,8 +5,9 @@
 #pragma once
 
 #include "cuda/kernels/backward_params.cuh"
+#include "cuda/kernels/common/launch_order.cuh"
+#include "cuda/kernels/common/ptx.cuh"
 #include "cuda/kernels/common/widen.cuh"
-#include "cuda/kernels/sm90/sync.cuh"
 
 namespace onepass::cuda {
 

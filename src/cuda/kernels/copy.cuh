@@ -1,8 +1,9 @@
 // Copies a tensor to another layout, for the inputs that the copy engine cannot read.
 #pragma once
 
+#include "cuda/kernels/common/launch_order.cuh"
+#include "cuda/kernels/common/ptx.cuh"
 #include "cuda/kernels/heads_tensor.cuh"
-#include "cuda/kernels/sm90/sync.cuh"
 
 namespace onepass::cuda {
 

@@ -1,9 +1,10 @@
-// From k · q to probabilities, given each query's LSE. Rows are keys here, and columns queries.
+// From k · q to probabilities, given each query's LSE, and from there to the scores' gradients.
+// Rows are keys here, and columns queries.
 #pragma once
 
 #include "cuda/kernels/common/key_rows.cuh"
+#include "cuda/kernels/common/query_statistics.cuh"
 #include "cuda/kernels/common/scores.cuh"
-#include "cuda/kernels/sm90/backward/state.cuh"
 
 namespace onepass::cuda {
 
@@ -80,6 +81,23 @@ Operand<kQueries> weigh(Accumulator<kQueries>& scores,
     if constexpr (kConfig.two_weights()) seen.hide_others(sloped, /*hidden=*/0);
   }
   return narrow<kConfig.dtype>(sloped);
+}
+
+/// Turns `gradients` from dP into dS, and writes the bias's share. `factors` are dS's weights.
+template <BackwardConfig kConfig, int kQueries>
+void differentiate(Accumulator<kQueries>& gradients,
+                   const typename PerQuery<kQueries>::Held& deltas,
+                   const Operand<kQueries>& probabilities, const Operand<kQueries>& factors,
+                   const KeptSlots<kQueries>& kept, const BackwardParams& params,
+                   const KeyRows& rows) {
+  const BiasGradient<kConfig> dbias(params, rows);
+  deltas.for_each(gradients, [&](float& x, float delta, int half, int slot) {
+    if constexpr (kVariant.dropout) {
+      x = kept.has(half, slot) ? x * params.variant.dropout.scale : 0;
+    }
+    dbias.write(half, slot, (x - delta) * widen<kConfig.dtype>(probabilities, half, slot));
+    x = (x - delta) * widen<kConfig.dtype>(factors, half, slot);
+  });
 }
 
 }  // namespace onepass::cuda

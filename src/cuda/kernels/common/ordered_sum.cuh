@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cuda/kernels/common/fragments.cuh"
-#include "cuda/kernels/sm90/sync.cuh"
+#include "cuda/kernels/common/ring.cuh"
 
 namespace onepass::cuda {
 
@@ -76,11 +76,12 @@ class PartialSum {
   template <int kColumns, typename Body>
   void for_each_piece(Accumulator<kColumns>& values, int first_column, Body body) const {
     if (rows_ == kWarpRows) {
-      // The usual case: both of a thread's rows at once, at constant offsets.
-      float* const first = at(first_column * kWarpRows + 4 * lane_index());
-      unrolled<kColumns / 8>([&](int strip) {
-        body(first + Offset{8} * kWarpRows * strip,
-             reinterpret_cast<float (&)[4]>(values.at(0, 2 * strip)));
+      // The usual case: the widest pieces that can be added at once, at constant offsets.
+      constexpr int kPiece = kAddsVectorsAtomically ? 4 : 1;
+      float* const first = at(first_column * kWarpRows + kPiece * lane_index());
+      unrolled<kColumns / 2 / kPiece>([&](int piece) {
+        body(first + Offset{kWarpThreads} * kPiece * piece,
+             reinterpret_cast<float (&)[kPiece]>(values.value[kPiece * piece]));
       });
       return;
     }
@@ -131,14 +132,38 @@ class PartialSum {
   }
 
   static void add(float* to, const float (&x)[2]) {
-    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(x[0]), "f"(x[1])
-                 : "memory");
+    if constexpr (kAddsVectorsAtomically) {
+      asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(x[0]), "f"(x[1])
+                   : "memory");
+    } else {
+      unrolled<2>(
+          [&](int index) { add(to + index, reinterpret_cast<const float (&)[1]>(x[index])); });
+    }
   }
 
   static void read(const float* from, float (&x)[2]) {
     asm volatile("ld.relaxed.gpu.global.v2.f32 {%0, %1}, [%2];"
                  : "=f"(x[0]), "=f"(x[1])
                  : "l"(from)
+                 : "memory");
+  }
+
+  static void store(float* to, const float (&x)[1]) {
+    asm volatile("st.global.L2::cache_hint.f32 [%0], %1, %2;" ::"l"(to), "f"(x[0]),
+                 "l"(keep_policy())
+                 : "memory");
+  }
+
+  static void add(float* to, const float (&x)[1]) {
+    asm volatile("red.global.add.L2::cache_hint.f32 [%0], %1, %2;" ::"l"(to), "f"(x[0]),
+                 "l"(keep_policy())
+                 : "memory");
+  }
+
+  static void read(const float* from, float (&x)[1]) {
+    asm volatile("ld.relaxed.gpu.global.L2::cache_hint.f32 %0, [%1], %2;"
+                 : "=f"(x[0])
+                 : "l"(from), "l"(drop_policy())
                  : "memory");
   }
 

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "cuda/kernels/backward_params.cuh"
-#include "cuda/kernels/sm90/sync.cuh"
+#include "cuda/kernels/common/launch_order.cuh"
+#include "cuda/kernels/common/ptx.cuh"
 
 namespace onepass::cuda {
 

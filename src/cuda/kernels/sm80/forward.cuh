@@ -1,0 +1,128 @@
+// The prefill kernel of every GPU but Hopper. A few small persistent blocks share each
+// multiprocessor, so that one's softmax runs under another's products. docs/ampere.md gives its
+// bounds and schedule.
+//
+// The host defines `kForward` before it includes this file.
+#pragma once
+
+#include "cuda/kernels/common/epilogue.cuh"
+#include "cuda/kernels/common/launch_order.cuh"
+#include "cuda/kernels/common/scores.cuh"
+#include "cuda/kernels/sm80/forward_feed.cuh"
+#include "cuda/kernels/sm80/products.cuh"
+
+namespace onepass::cuda {
+
+/// One warp's loop: its 16 rows of one or two slabs, against key blocks from last to first.
+template <ForwardConfig kConfig>
+class WarpPrefill {
+ public:
+  using Feed = PrefillFeed<kConfig>;
+
+  WarpPrefill(typename Feed::Shared& shared, const ForwardParams& params)
+      : shared_(shared), params_(params), feed_(shared, params) {}
+
+  void run() {
+#pragma unroll 1
+    for (feed_.start(); feed_.blocks() > 0; feed_.advance()) {
+      unrolled<kSlabs>([&](int slab) {
+        outputs_[slab] = {};
+        softmaxes_[slab] = Softmax(params_.scores.to_bits);
+      });
+      unmasked_ = feed_.unmasked_blocks();
+      const int keys = feed_.keys();
+#pragma unroll 1
+      for (int later = feed_.blocks() - 1; later >= 0; --later) {
+        note_ = feed_.await_keys(later);
+        attend<kKeys>(keys - later * kKeys, later);
+      }
+      unrolled<kSlabs>([&](int slab) { store(slab); });
+    }
+  }
+
+ private:
+  static constexpr int kKeys = kConfig.key_rows;
+  static constexpr int kSlabs = Feed::kWarpSlabs;
+  static constexpr DType kType = kConfig.dtype;
+
+  /// Takes the narrowest form of the block that holds `keys` keys.
+  template <int kWidth>
+  void attend(int keys, int later) {
+    if constexpr (kWidth > kStepDepth && kVariant.is_plain()) {
+      if (keys <= kWidth / 2) return attend<kWidth / 2>(keys, later);
+    }
+    Accumulator<kWidth> scores[kSlabs];
+    multiply_transposed<kType>(scores, shared_.queries, Feed::first_row(), shared_.keys);
+    unrolled<kSlabs>([&](int slab) {
+      finish_scores<kConfig>(scores[slab], params_, block_of<kWidth>(slab),
+                             BiasElements{params_.variant.bias});
+    });
+
+    bool references_hold = true;
+    PerRow<float> offsets[kSlabs];
+    unrolled<kSlabs>([&](int slab) {
+      references_hold &= softmaxes_[slab].holds_for(scores[slab]);
+      offsets[slab] = softmaxes_[slab].offsets();
+    });
+    if (any_lane(!references_hold)) [[unlikely]] {
+      unrolled<kSlabs>(
+          [&](int slab) { offsets[slab] = softmaxes_[slab].raise(scores[slab], outputs_[slab]); });
+    }
+    feed_.await_values(later);
+
+    // With no branch from here on, ptxas puts the exponentials between the products' instructions.
+    Operand<kWidth> probabilities[kSlabs];
+    unrolled<kSlabs>([&](int slab) {
+      softmaxes_[slab].count(scores[slab], offsets[slab]);
+      if constexpr (kVariant.dropout)
+        drop<kConfig>(scores[slab], params_, dropout_, block_of<kWidth>(slab));
+      probabilities[slab] = narrow<kType>(scores[slab]);
+    });
+    accumulate_held<kType, kWidth>(outputs_, probabilities, shared_.values);
+  }
+
+  template <int kWidth>
+  [[nodiscard]] SlabBlock block_of(int index) const {
+    const Slab& slab = feed_.slab(index);
+    return {.item = feed_.item(),
+            .slab = slab,
+            .block = note_.block,
+            .masked = kWidth < kKeys || !unmasked_.contains(note_.block),
+            .coverage = note_.coverage_at(kVariant.sparse ? uniform(slab.queries.begin) : 0)};
+  }
+
+  void store(int index) {
+    const Slab& slab = feed_.slab(index);
+    const PerRow<float> factor = close_softmax(softmaxes_[index], params_, feed_.item(), slab);
+    QuadShuffle exchange;
+    store_output<kType>(outputs_[index], factor, exchange, params_, feed_.item(), slab);
+  }
+
+  typename Feed::Shared& shared_;
+  const ForwardParams& params_;
+  Feed feed_;
+
+  DropoutStream dropout_ = first_dropout_stream(params_.variant);
+
+  BlockNote note_{};
+  Range unmasked_;
+  Accumulator<kConfig.value_dim> outputs_[kSlabs];
+  Softmax softmaxes_[2]{Softmax(params_.scores.to_bits), Softmax(params_.scores.to_bits)};
+};
+
+constexpr PrefillShape kShape{kForward};
+
+extern "C" __global__ __launch_bounds__(
+    kShape.threads(),
+    kForward.resident_blocks) void onepass_forward(const __grid_constant__ ForwardParams params) {
+  extern __shared__ PrefillFeed<kForward>::Shared prefill_shared[];
+  static_assert(sizeof(prefill_shared[0]) <= kShape.shared_bytes());
+  static_assert(kShape.shared_bytes() <= kTarget.shared_bytes(kForward.resident_blocks),
+                "the tiles must fit in shared memory");
+
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  WarpPrefill<kForward>(prefill_shared[0], params).run();
+}
+
+}  // namespace onepass::cuda
