@@ -18,6 +18,16 @@ struct Allocator {
   void* context = nullptr;
 };
 
+/// The caller's own CPU threads, in the place of OpenMP's.
+struct ThreadPool {
+  using Task = void(const void* argument, int index);
+
+  /// Calls `task(argument, index)` once for each index below `count`, in any order and on any
+  /// threads, and returns when all have returned. Tasks do not throw.
+  void (*run)(void* context, int count, Task* task, const void* argument) = nullptr;
+  void* context = nullptr;
+};
+
 /// The caller's resources that a call runs on.
 struct Execution {
   void* stream = nullptr;          ///< CUDA: a `cudaStream_t` of the tensors' device.
@@ -26,6 +36,7 @@ struct Execution {
   Allocator allocator;  ///< Asked only if the call needs a workspace and `workspace` is empty.
   /// CUDA: multiprocessors that the attention kernels leave free, for another stream's transfers.
   int sm_margin = 0;
+  ThreadPool pool;  ///< CPU: it is asked to run `threads` tasks at a time.
 };
 
 /// The scratch memory that `attention` needs on a GPU: for the partial results of split keys, and

@@ -109,6 +109,8 @@ struct Problem {
   std::optional<Tensor> sinks;
   /// Any float type, broadcast to (batch, heads, queries, keys) as a `BooleanMask` is.
   std::optional<Tensor> bias;
+  /// Any float type, (heads): a positive factor of each head's bias, as in ggml. Not on CUDA.
+  std::optional<Tensor> bias_factors;
   Function score_function;  ///< Returns the new `score`.
   Dropout dropout;
 

@@ -51,6 +51,7 @@ struct Call {
   /// If the mask has a pattern or a function. It has memory only if the caller brought the tiles.
   std::optional<Sparsity> sparsity;
   Table bias;  ///< (batch, heads, queries, keys).
+  PerHeadView bias_factors;
   DropoutRule dropout;
   /// The problem's own, or null if they are empty.
   const Function* mask_function = nullptr;

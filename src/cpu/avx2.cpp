@@ -1,17 +1,12 @@
-// The kernel for x86 processors with AVX2.
+// The kernels for x86 processors with AVX2.
 #define ONEPASS_ISA avx2
 #define ONEPASS_ISA_FEATURES "avx2,fma,f16c"
 #define ONEPASS_VECTOR_BITS 256
 
-#include "cpu/kernel/backward.hpp"
-#include "cpu/kernel/tile.hpp"
+#include "cpu/kernel/kernels.hpp"
 
 namespace onepass::cpu {
 
-void forward_avx2(const Call& call, const Tile& tile, const Partials& partials, Scratch& scratch) {
-  avx2::forward(call, tile, partials, scratch);
-}
-
-const BackwardKernel kBackwardAvx2 = avx2::kBackward;
+const Kernels kAvx2Kernels = avx2::kKernels;
 
 }  // namespace onepass::cpu

@@ -3,7 +3,6 @@
 
 #include <omp.h>
 
-#include <atomic>
 #include <cstring>
 #include <memory>
 #include <new>
@@ -14,7 +13,9 @@
 #include "core/portable/prefix_search.hpp"
 #include "cpu/backward.hpp"
 #include "cpu/cache.hpp"
+#include "cpu/instruction_sets.hpp"
 #include "cpu/kernel.hpp"
+#include "cpu/patterns.hpp"
 #include "cpu/splits.hpp"
 #include "cpu/team.hpp"
 
@@ -37,17 +38,21 @@ Planner plan(const Call& call, int threads) {
   return planner;
 }
 
-/// What one thread does for a call.
+/// What threads do for a call.
 struct Worker {
-  Kernel& kernel;
+  const InstructionSet& instructions;
   const Call& call;
   const Partials& partials;
-  Scratch& scratch;
 
-  void run(const Tile& tile) const { kernel(call, tile, partials, scratch); }
+  void run(const Tile& tile, Scratch& scratch) const {
+    // Products of pairs need rows to fill their vectors, and decoding has too few.
+    const Kernels& kernels =
+        tile.is_decoding ? *instructions.general : instructions.kernels_for(call);
+    kernels.forward(call, tile, partials, scratch);
+  }
 
   /// Attends to the keys that the item's partial results leave, and writes its rows.
-  void run(const WorkItem& item, const TileShape& shape) const {
+  void run(const WorkItem& item, const TileShape& shape, Scratch& scratch) const {
     const Sequence& sequence = item.sequence;
     QueryRow rows[kMaxSlabs * kSlabRows];
     QueryRow* end = rows;
@@ -56,47 +61,45 @@ struct Worker {
     }
     run({.rows = {rows, end},
          .slab_rows = shape.slab_tokens * shape.heads,
-         .is_decoding = waits_on_memory(Offset{sequence.queries.length} * shape.heads),
+         .is_decoding = !call.batch_invariant &&
+                        waits_on_memory(Offset{sequence.queries.length} * shape.heads),
          .source = sequence.keys,
          .kv_head = item.kv_head,
          .keys = {.begin = greater(item.keys.begin, partials.share_of(sequence).end_key),
-                  .end = item.keys.end}});
+                  .end = item.keys.end}},
+        scratch);
   }
 };
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const char* instruction_set, Kernel* kernel, const BackwardKernel* backward_kernel)
-      : instruction_set_(instruction_set), kernel_(kernel), backward_kernel_(backward_kernel) {}
+  explicit CpuBackend(const InstructionSet& instructions) : instructions_(instructions) {}
 
   [[nodiscard]] BackendInfo info() const override {
     return {.name = "cpu",
-            .devices = {{.name = "CPU", .architecture = instruction_set_}},
+            .devices = {{.name = "CPU", .architecture = instructions_.name}},
             .dtypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16},
             .details = {{"threads", std::to_string(omp_get_max_threads())}}};
   }
 
   [[nodiscard]] std::size_t workspace_bytes(const Call& /*call*/) const override { return 0; }
 
-  void forward(const Call& call, const Execution& execution) const override {
-    refuse_variants(call);
-    const int allowed = threads_of(execution);
-    const Planner planner = plan(call, allowed);
+  void forward(const Call& given, const Execution& execution) const override {
+    const Team team(execution);
+    const OwnTiles tiles(given, team);
+    const Call& call = tiles.call();
+    const Planner planner = plan(call, team.size());
     const Splits splits(call);
-    const std::span<const Tile> early_tiles = splits.tiles();
-    Scratch* scratch = scratch_for(allowed);
-    std::atomic<Offset> next_item = 0;
+    const Worker worker{instructions_, call, splits.partials()};
+    team.share(std::ssize(splits.tiles()),
+               [&](Offset index, Scratch& scratch) { worker.run(splits.tiles()[index], scratch); });
+    team.share_items(planner, [&](const WorkItem& item, Scratch& scratch) {
+      worker.run(item, planner.tile, scratch);
+    });
+  }
 
-    // The team keeps its size even if there are fewer items: resizing it restarts threads.
-#pragma omp parallel num_threads(allowed) if (count_items(planner) > 1 || !early_tiles.empty())
-    {
-      const Worker worker{*kernel_, call, splits.partials(), scratch[omp_get_thread_num()]};
-      if (!early_tiles.empty()) {  // Most calls need not pay for this loop's barrier.
-#pragma omp for schedule(dynamic)
-        for (const Tile& tile : early_tiles) worker.run(tile);
-      }
-      take_items(planner, next_item, [&](const WorkItem& item) { worker.run(item, planner.tile); });
-    }
+  void make_mask_tiles(const Call& call, const Execution& execution) const override {
+    cpu::make_mask_tiles(call, Team(execution));
   }
 
   void make_plan(const Call& call, const Execution& /*execution*/) const override {
@@ -110,11 +113,11 @@ class CpuBackend final : public Backend {
 
   void write_cache(int /*device*/, const CacheWrite& write,
                    const Execution& execution) const override {
-    cpu::write_cache(write, threads_of(execution));
+    cpu::write_cache(write, Team(execution));
   }
 
   void merge(int /*device*/, const Merge& merge, const Execution& execution) const override {
-    cpu::merge(merge, threads_of(execution));
+    cpu::merge(merge, Team(execution));
   }
 
   [[nodiscard]] std::shared_ptr<std::byte> allocate(int /*device*/,
@@ -129,41 +132,26 @@ class CpuBackend final : public Backend {
   }
 
   [[nodiscard]] std::size_t backward_workspace_bytes(const BackwardCall& call) const override {
-    return cpu::backward_workspace_bytes(*backward_kernel_, call);
+    return cpu::backward_workspace_bytes(instructions_.kernels_for(call.forward).backward, call);
   }
 
-  void backward(const BackwardCall& call, const Execution& execution) const override {
-    refuse_variants(call.forward);
-    cpu::backward(*backward_kernel_, call, execution);
+  void backward(const BackwardCall& given, const Execution& execution) const override {
+    const OwnTiles tiles(given.forward, Team(execution));
+    BackwardCall call = given;
+    call.forward = tiles.call();
+    cpu::backward(instructions_.kernels_for(call.forward).backward, call, execution);
   }
 
  private:
-  static void refuse_variants(const Call& call) {
-    if (call.is_variant()) fail(ErrorCode::kUnsupported, "the CPU takes no mask, bias or dropout");
-  }
-
-  const char* instruction_set_;
-  Kernel* kernel_;
-  const BackwardKernel* backward_kernel_;
+  InstructionSet instructions_;
 };
 
 std::vector<const Backend*> detect_backends() {
+  static const std::vector<InstructionSet> sets = supported_instruction_sets();
+  static const std::vector<CpuBackend> backends(sets.begin(), sets.end());
   std::vector<const Backend*> supported;
-#ifdef __x86_64__
-  static const CpuBackend avx512("avx512", forward_avx512, &kBackwardAvx512);
-  static const CpuBackend avx2("avx2", forward_avx2, &kBackwardAvx2);
-  __builtin_cpu_init();
-  // Every processor with these two has F16C, which not every compiler can ask about.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      supported.push_back(&avx512);
-    }
-    supported.push_back(&avx2);
-  }
-#endif
-  static const CpuBackend baseline("baseline", forward_baseline, &kBackwardBaseline);
-  supported.push_back(&baseline);
+  supported.reserve(backends.size());
+  for (const Backend& backend : backends) supported.push_back(&backend);
   return supported;
 }
 

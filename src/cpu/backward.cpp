@@ -34,16 +34,6 @@ struct WorkspaceSizes {
   }
 };
 
-/// Calls `work(item, scratch)` for every item.
-template <typename Work>
-void share_items(const auto& planner, int threads, const Work& work) {
-  Scratch* scratch = scratch_for(threads);
-  std::atomic<Offset> next_item = 0;
-#pragma omp parallel num_threads(threads) if (count_items(planner) > 1)
-  take_items(planner, next_item,
-             [&](const auto& item) { work(item, scratch[omp_get_thread_num()]); });
-}
-
 KeyTask task_of(const KeyItem& item, const RowTable<std::atomic<int>>& progress) {
   std::atomic<int>* own = progress.at(item.sequence.keys, item.keys.begin, item.kv_head);
   return {item, own, item.keys.begin > 0 ? own - kItemKeys : nullptr};
@@ -63,6 +53,25 @@ float sink_gradient(const BackwardPass& pass, int head) {
     }
   }
   return static_cast<float>(sum);
+}
+
+/// Each block of dbias has one owner, which works out the gradients of its scores again. That costs
+/// two more products, but no memory, and fixes the order of the sums where the bias is broadcast.
+void write_bias_gradient(const BackwardKernel& kernel, const BackwardPass& pass, const Team& team) {
+  const Table& dbias = pass.call.dbias;
+  const Offset columns = ceil_div(dbias.size(-1), kBlockKeys);
+  const Offset blocks = ceil_div(dbias.size(-2), kSlabRows) * columns;
+  const auto block_of = [](Offset index, int size, int end) {
+    const int begin = static_cast<int>(index) * size;
+    return Range{begin, lesser(begin + size, end)};
+  };
+  team.share(blocks * dbias.size(-3) * dbias.size(-4), [&](Offset index, Scratch& scratch) {
+    const BiasItem item{.entry = static_cast<int>(index / blocks / dbias.size(-3)),
+                        .head = static_cast<int>(index / blocks % dbias.size(-3)),
+                        .queries = block_of(index % blocks / columns, kSlabRows, dbias.size(-2)),
+                        .keys = block_of(index % columns, kBlockKeys, dbias.size(-1))};
+    kernel.sum_bias_gradient(pass, item, scratch);
+  });
 }
 
 }  // namespace
@@ -87,8 +96,8 @@ void backward(const BackwardKernel& kernel, const BackwardCall& call, const Exec
                           .dq = {dq, batch.heads, batch.queries.tokens, sizes.dq_width},
                           .delta = {delta, batch.heads, batch.queries.tokens}};
   const RowTable<std::atomic<int>> progress{counters, batch.kv_heads(), batch.keys.tokens};
-  const int threads = threads_of(execution);
-  const int section_items = 16 * threads;
+  const Team team(execution);
+  const int section_items = 16 * team.size();
   const Planner queries{.batch = batch,
                         .tile = {.slab_tokens = kMaxSlabs * kSlabRows},
                         .section_items = section_items};
@@ -96,18 +105,19 @@ void backward(const BackwardKernel& kernel, const BackwardCall& call, const Exec
   const KeyPlanner keys(batch, call.forward.visibility, /*tile_queries=*/1, /*parts=*/1,
                         {.section_items = section_items});
 
-  share_items(queries, threads,
-              [&](const WorkItem& item, Scratch&) { kernel.prepare_queries(pass, item); });
-  share_items(keys, threads, [&](const KeyItem& item, Scratch& scratch) {
+  team.share_items(queries,
+                   [&](const WorkItem& item, Scratch&) { kernel.prepare_queries(pass, item); });
+  team.share_items(keys, [&](const KeyItem& item, Scratch& scratch) {
     kernel.visit_keys(pass, task_of(item, progress), scratch);
   });
-  share_items(queries, threads,
-              [&](const WorkItem& item, Scratch&) { kernel.finish_queries(pass, item); });
+  team.share_items(queries,
+                   [&](const WorkItem& item, Scratch&) { kernel.finish_queries(pass, item); });
+  if (call.dbias) write_bias_gradient(kernel, pass, team);
   if (call.dsinks.data == nullptr) return;
-#pragma omp parallel for num_threads(threads)
-  for (int head = 0; head < int{batch.heads}; ++head) {
+  team.share(batch.heads, [&](Offset index, Scratch&) {
+    const auto head = static_cast<int>(index);
     *call.dsinks.row<float>(0, 0, head) = sink_gradient(pass, head);
-  }
+  });
 }
 
 }  // namespace onepass::cpu

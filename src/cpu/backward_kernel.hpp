@@ -55,7 +55,15 @@ struct KeyTask : KeyItem {
   }
 };
 
-/// The three steps, each of which is over before the next starts.
+/// A block of dbias. Along an axis that the bias is broadcast over, it has one entry.
+struct BiasItem {
+  int entry = 0;
+  int head = 0;
+  Range queries;
+  Range keys;
+};
+
+/// The steps, each of which is over before the next starts.
 struct BackwardKernel {
   int lanes;
   /// Fills delta, and clears the sums of dq.
@@ -63,10 +71,7 @@ struct BackwardKernel {
   void (*visit_keys)(const BackwardPass& pass, const KeyTask& item, Scratch& scratch);
   /// Writes dq, padding included.
   void (*finish_queries)(const BackwardPass& pass, const WorkItem& item);
+  void (*sum_bias_gradient)(const BackwardPass& pass, const BiasItem& item, Scratch& scratch);
 };
-
-extern const BackwardKernel kBackwardBaseline;
-extern const BackwardKernel kBackwardAvx2;
-extern const BackwardKernel kBackwardAvx512;
 
 }  // namespace onepass::cpu

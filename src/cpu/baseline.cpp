@@ -1,17 +1,12 @@
-// The kernel for any processor: the instructions that the compiler targets by default.
+// The kernels for any processor, in the instructions that the compiler targets by default: SSE2 on
+// x86, and NEON on Arm.
 #define ONEPASS_ISA baseline
 #define ONEPASS_VECTOR_BITS 128
 
-#include "cpu/kernel/backward.hpp"
-#include "cpu/kernel/tile.hpp"
+#include "cpu/kernel/kernels.hpp"
 
 namespace onepass::cpu {
 
-void forward_baseline(const Call& call, const Tile& tile, const Partials& partials,
-                      Scratch& scratch) {
-  baseline::forward(call, tile, partials, scratch);
-}
-
-const BackwardKernel kBackwardBaseline = baseline::kBackward;
+const Kernels kBaselineKernels = baseline::kKernels;
 
 }  // namespace onepass::cpu

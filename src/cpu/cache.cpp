@@ -39,35 +39,38 @@ struct OneLane {
   static float log(float x) { return std::log(x); }
 };
 
-/// Calls `action(team, item)` for each of `items` items, which hold `values` values each.
+/// Calls `action(lane, item)` for each of `items` items, which hold `values` values each.
 template <typename Action>
-void for_items(int items, Offset values, bool aligned, int threads, const Action& action) {
-#pragma omp parallel for num_threads(threads) if (items * values > kValuesWorthSharing)
-  for (int item = 0; item < items; ++item) {
-    if (aligned) {
-      action(OneLane<true>{}, item);
-    } else {
-      action(OneLane<false>{}, item);
+void for_items(int items, Offset values, bool aligned, const Team& team, const Action& action) {
+  const int grain = static_cast<int>(ceil_div(kValuesWorthSharing, greater<Offset>(values, 1)));
+  team.share(ceil_div(items, grain), [&](Offset part, Scratch&) {
+    const int first = static_cast<int>(part) * grain;
+    for (int item = first; item < first + lesser(grain, items - first); ++item) {
+      if (aligned) {
+        action(OneLane<true>{}, item);
+      } else {
+        action(OneLane<false>{}, item);
+      }
     }
-  }
+  });
 }
 
 }  // namespace
 
-void write_cache(const CacheWrite& write, int threads) {
+void write_cache(const CacheWrite& write, const Team& team) {
   for (const Transfer& transfer : write.transfers) {
     for_items(transfer.tokens, Offset{transfer.heads} * transfer.from.size, write.is_aligned(),
-              threads, [&](auto team, int token) {
-                write.write_token(team, transfer, token, /*first_head=*/0, /*head_step=*/1);
+              team, [&](auto lane, int token) {
+                write.write_token(lane, transfer, token, /*first_head=*/0, /*head_step=*/1);
               });
   }
   if (write.new_lengths == nullptr) return;
   for (int sequence = 0; sequence < write.sequences; ++sequence) write.write_length(sequence);
 }
 
-void merge(const Merge& merge, int threads) {
-  for_items(merge.rows, merge.merged.out.size, merge.is_aligned(), threads,
-            [&](auto team, int row) { merge.merge_row(team, row); });
+void merge(const Merge& merge, const Team& team) {
+  for_items(merge.rows, merge.merged.out.size, merge.is_aligned(), team,
+            [&](auto lane, int row) { merge.merge_row(lane, row); });
 }
 
 }  // namespace onepass::cpu

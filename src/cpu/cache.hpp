@@ -1,12 +1,13 @@
-// Writing caches and merging results, on a team of `threads` threads.
+// Writing caches and merging results.
 #pragma once
 
 #include "core/portable/cache_write.hpp"
 #include "core/portable/merge.hpp"
+#include "cpu/team.hpp"
 
 namespace onepass::cpu {
 
-void write_cache(const CacheWrite& write, int threads);
-void merge(const Merge& merge, int threads);
+void write_cache(const CacheWrite& write, const Team& team);
+void merge(const Merge& merge, const Team& team);
 
 }  // namespace onepass::cpu

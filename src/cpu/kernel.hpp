@@ -1,4 +1,4 @@
-// What the CPU back end needs from the kernel, which is compiled once for each instruction set.
+// What the forward pass needs from its kernel, which is compiled once for each instruction set.
 #pragma once
 
 #include <cstddef>
@@ -10,8 +10,9 @@
 
 namespace onepass::cpu {
 
-constexpr int kSlabRows = 64;  ///< Query rows, over all heads, that are multiplied together.
-constexpr int kMaxSlabs = 4;   ///< Slabs that share each widened block of K and V.
+constexpr int kSlabRows = 64;   ///< Query rows, over all heads, that are multiplied together.
+constexpr int kBlockKeys = 64;  ///< The most keys that they are multiplied by at once.
+constexpr int kMaxSlabs = 4;    ///< Slabs that share each widened block of K and V.
 
 /// Room for one thread's tile. Its contents mean nothing between tiles.
 struct alignas(64) Scratch {
@@ -30,10 +31,7 @@ struct Tile {
   std::optional<int> piece;
 };
 
-using Kernel = void(const Call& call, const Tile& tile, const Partials& partials, Scratch& scratch);
-
-Kernel forward_baseline;
-Kernel forward_avx2;
-Kernel forward_avx512;
+using ForwardKernel = void(const Call& call, const Tile& tile, const Partials& partials,
+                           Scratch& scratch);
 
 }  // namespace onepass::cpu

@@ -1,4 +1,4 @@
-// Shares a planner's work items among a team of threads.
+// Shares work among OpenMP's threads, or the caller's.
 #pragma once
 
 #include <omp.h>
@@ -6,17 +6,10 @@
 #include <atomic>
 #include <memory>
 
-#include "core/portable/planner.hpp"
 #include "cpu/kernel.hpp"
 #include "onepass/attention.hpp"
 
 namespace onepass::cpu {
-
-inline int threads_of(const Execution& execution) {
-  // OpenMP ends the process if it cannot start a thread, so a wild request is cut down.
-  constexpr int kMaxThreads = 1024;
-  return lesser(execution.threads > 0 ? execution.threads : omp_get_max_threads(), kMaxThreads);
-}
 
 inline Offset count_items(const auto& planner) {
   Offset items = 0;
@@ -24,30 +17,79 @@ inline Offset count_items(const auto& planner) {
   return items;
 }
 
-/// Each calling thread keeps its team's scratch, since fresh pages cost more than a short call.
-inline Scratch* scratch_for(int threads) {
-  thread_local std::unique_ptr<Scratch[]> scratch;
-  thread_local int capacity = 0;
-  if (capacity < threads) {
-    scratch = std::make_unique_for_overwrite<Scratch[]>(threads);
-    capacity = threads;
-  }
-  return scratch.get();
-}
+/// Work starts in the order of its numbers, so one piece may wait for an earlier one.
+class Team {
+ public:
+  explicit Team(const Execution& execution)
+      : pool_(execution.pool.run != nullptr ? execution.pool : ThreadPool{.run = run_on_openmp}),
+        size_(lesser(execution.threads > 0 ? execution.threads : omp_get_max_threads(),
+                     kMaxThreads)) {}
 
-/// One thread's share. Items are numbered on through the runs and start in that order, so one may
-/// wait for an earlier one.
-template <typename Work>
-void take_items(const auto& planner, std::atomic<Offset>& next_item, const Work& work) {
-  Offset item = next_item++;
-  Offset run_start = 0;
-  for (int run = 0; run < planner.runs(); ++run) {
-    const Offset run_end = run_start + planner.items_in(run);
-    for (; item < run_end; item = next_item++) {
-      work(planner.item(run, static_cast<int>(item - run_start)));
-    }
-    run_start = run_end;
+  [[nodiscard]] int size() const { return size_; }
+
+  /// Calls `work(index, scratch)` for each index below `count`.
+  template <typename Work>
+  void share(Offset count, const Work& work) const {
+    std::atomic<Offset> next = 0;
+    on_each_thread(count, [&](Scratch& scratch) {
+      for (Offset index = next++; index < count; index = next++) work(index, scratch);
+    });
   }
-}
+
+  /// Calls `work(item, scratch)` for each of a planner's items, which are numbered on through its
+  /// runs.
+  template <typename Work>
+  void share_items(const auto& planner, const Work& work) const {
+    std::atomic<Offset> next = 0;
+    on_each_thread(count_items(planner), [&](Scratch& scratch) {
+      Offset item = next++;
+      Offset run_start = 0;
+      for (int run = 0; run < planner.runs(); ++run) {
+        const Offset run_end = run_start + planner.items_in(run);
+        for (; item < run_end; item = next++) {
+          work(planner.item(run, static_cast<int>(item - run_start)), scratch);
+        }
+        run_start = run_end;
+      }
+    });
+  }
+
+ private:
+  /// OpenMP ends the process if it cannot start a thread, so a wild request is cut down.
+  static constexpr int kMaxThreads = 1024;
+
+  /// If OpenMP grants fewer threads than `count`, they find all of the work by themselves.
+  static void run_on_openmp(void* /*context*/, int count, ThreadPool::Task* task,
+                            const void* argument) {
+#pragma omp parallel num_threads(count)
+    task(argument, omp_get_thread_num());
+  }
+
+  /// Each calling thread keeps its team's scratch, since fresh pages cost more than a short call.
+  [[nodiscard]] Scratch* scratch() const {
+    thread_local std::unique_ptr<Scratch[]> memory;
+    thread_local int capacity = 0;
+    if (capacity < size_) {
+      memory = std::make_unique_for_overwrite<Scratch[]>(size_);
+      capacity = size_;
+    }
+    return memory.get();
+  }
+
+  template <typename Body>
+  void on_each_thread(Offset pieces, const Body& body) const {
+    if (pieces == 0) return;
+    const auto task = [&body, all = scratch()](int thread) { body(all[thread]); };
+    if (pieces == 1 || size_ == 1) return task(0);
+    const auto call = [](const void* argument, int thread) {
+      (*static_cast<decltype(&task)>(argument))(thread);
+    };
+    // The team keeps its size even if there are fewer pieces: resizing it restarts threads.
+    pool_.run(pool_.context, size_, call, &task);
+  }
+
+  ThreadPool pool_;
+  int size_;
+};
 
 }  // namespace onepass::cpu

@@ -56,9 +56,7 @@ bool is_beyond_cuda(const Case& description) {
          (cache && (!is_narrow(*cache) || is_wide || description.latent));
 }
 
-bool is_beyond_cpu(const Case& description) {
-  return description.name.starts_with("variant/") && !description.has_bad_indices();
-}
+bool is_beyond_cpu(const Case& description) { return description.variant.has_function(); }
 
 using EveryDevice = testing::TestWithParam<Target>;
 

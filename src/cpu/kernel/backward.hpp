@@ -14,7 +14,8 @@ namespace onepass::cpu::ONEPASS_ISA {
 
 struct BackwardTile {
   QueryBlock queries;
-  KeyGradients blocks[kItemKeys / KeyGradients::kKeys];
+  ScoreGradients::Result spare;
+  KeyGradients blocks[kItemKeys / kBlockKeys];
 };
 static_assert(sizeof(BackwardTile) <= sizeof(Scratch) && alignof(BackwardTile) <= alignof(Scratch));
 
@@ -38,8 +39,8 @@ inline void prepare_queries(const BackwardPass& pass, const WorkItem& item) {
   for (int token = item.queries.begin; token < lesser(item.queries.end, span.length); ++token) {
     float out_row[kMaxBackwardHeadDim];
     float dout_row[kMaxBackwardHeadDim];
-    out.read({.begin = token, .end = token + 1}, head, out_row);
-    dout.read({.begin = token, .end = token + 1}, head, dout_row);
+    out.read(token, /*count=*/1, /*wanted=*/1, head, {out_row, 0});
+    dout.read(token, /*count=*/1, /*wanted=*/1, head, {dout_row, 0});
     float delta = dot(out_row, dout_row, out.width());
     if (dlse.data != nullptr) delta -= *dlse.row<float>(span.batch, span.first_row + token, head);
     *pass.delta.at(span, token, head) = delta;
@@ -47,13 +48,13 @@ inline void prepare_queries(const BackwardPass& pass, const WorkItem& item) {
 }
 
 inline void visit_keys(const BackwardPass& pass, const KeyTask& item, Scratch& scratch) {
-  constexpr int kKeys = KeyGradients::kKeys;
+  [[maybe_unused]] const Multiplier multiplier;
   item.release_rows_from(item.queries().end);
   BackwardTile& tile = *new (scratch.bytes) BackwardTile;
-  const std::span blocks(tile.blocks, ceil_div(item.keys.size(), kKeys));
+  const std::span blocks(tile.blocks, ceil_div(item.keys.size(), kBlockKeys));
   for (int key = item.keys.begin; KeyGradients& block : blocks) {
-    block.start(pass.call, item, {.begin = key, .end = lesser(key + kKeys, item.keys.end)});
-    key += kKeys;
+    block.start(pass.call, item, {.begin = key, .end = lesser(key + kBlockKeys, item.keys.end)});
+    key += kBlockKeys;
   }
 
   const int group = pass.call.forward.batch.group;
@@ -61,8 +62,8 @@ inline void visit_keys(const BackwardPass& pass, const KeyTask& item, Scratch& s
     const int begin = greater(round_up(end, kSlabRows) - kSlabRows, item.queries().begin);
     item.wait_for_rows_from(begin);
     for (int head = item.kv_head * group; head < (item.kv_head + 1) * group; ++head) {
-      tile.queries.load(pass, item.sequence, {.begin = begin, .end = end}, head);
-      for (KeyGradients& block : blocks) block.add(tile.queries);
+      tile.queries.start(pass, item.sequence, {.begin = begin, .end = end}, head);
+      for (KeyGradients& block : blocks) block.add(tile.queries, tile.spare);
     }
     item.release_rows_from(begin);
     end = begin;
@@ -79,11 +80,6 @@ inline void finish_queries(const BackwardPass& pass, const WorkItem& item) {
     dq.write(token, item.first_head, pass.dq.at(span, token, item.first_head), call.scores.scale);
   }
 }
-
-constexpr BackwardKernel kBackward{.lanes = kLanes,
-                                   .prepare_queries = prepare_queries,
-                                   .visit_keys = visit_keys,
-                                   .finish_queries = finish_queries};
 
 }  // namespace onepass::cpu::ONEPASS_ISA
 ONEPASS_END_ISA

@@ -6,9 +6,22 @@
 // before that region. Lambdas stay out of it, since compilers differ on their instruction set.
 #pragma once
 
+// The including file defines these:
+//   ONEPASS_ISA           the namespace
+//   ONEPASS_ISA_FEATURES  the compiler's names of the instructions, unless they are its default
+//   ONEPASS_VECTOR_BITS   the width of a register
+//   ONEPASS_PAIRS         if the products take pairs of bfloat16, and not float32
+//   ONEPASS_TILES         if AMX multiplies them
+
 #ifndef ONEPASS_ISA  // An editor or a linter is reading a header by itself.
 #define ONEPASS_ISA baseline
 #define ONEPASS_VECTOR_BITS 128
+#endif
+
+#if ONEPASS_VECTOR_BITS > 128
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define ONEPASS_PRAGMA_TEXT(text) _Pragma(#text)

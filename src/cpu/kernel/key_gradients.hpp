@@ -1,124 +1,50 @@
-// The five products of the backward pass, for one block of keys and one of queries.
+// The gradients that one block of keys owns, and its share of dq.
 #pragma once
 
 #include <algorithm>
-#include <span>
 #include <utility>
 
 #include "cpu/backward_kernel.hpp"
 #include "cpu/kernel/products.hpp"
-#include "cpu/kernel/rows.hpp"
+#include "cpu/kernel/score_gradients.hpp"
 
 ONEPASS_BEGIN_ISA
 namespace onepass::cpu::ONEPASS_ISA {
 
-/// The rows of one sequence in a tensor without pages.
-class SequenceRows {
- public:
-  SequenceRows(const HeadsView& view, DType dtype, int dims, const Span& span)
-      : rows_(view, dtype, dims), span_(span) {}
-
-  [[nodiscard]] int width() const { return rows_.width(); }
-
-  /// At most `kSlabRows` tokens.
-  void read(Range tokens, int head, float* to) const {
-    Slot slots[kSlabRows];
-    for (int i = 0; i < tokens.size(); ++i) slots[i] = slot_of(tokens.begin + i);
-    rows_.read(std::span(slots, tokens.size()), head, to, width());
-  }
-
-  template <typename Real>
-  void write(int token, int head, const Real* from, double factor) const {
-    rows_.write(slot_of(token), head, from, factor);
-  }
-
- private:
-  [[nodiscard]] Slot slot_of(int token) const { return {span_.batch, span_.first_row + token}; }
-
-  Rows rows_;
-  Span span_;
-};
-
-/// Widened rows of q and dout in one head, and what else a block of keys needs to know of them.
-struct QueryBlock {
-  struct Row {
-    Range keys;  ///< Those that it sees.
-    int position;
-    float lse;
-    float delta;
-  };
-
-  alignas(64) float q[kSlabRows * kMaxBackwardHeadDim];
-  float dout[kSlabRows * kMaxBackwardHeadDim];
-  Row rows[kSlabRows];
-  int count;
-  float slope;
-  float* dq;  ///< The rows' sums in the workspace.
-
-  void load(const BackwardPass& pass, const Sequence& sequence, Range tokens, int head) {
-    const Call& call = pass.call.forward;
-    const Span& span = sequence.queries;
-    SequenceRows(call.q, call.dtype, call.head_dim, span).read(tokens, head, q);
-    SequenceRows(pass.call.dout, call.dtype, call.value_dim, span).read(tokens, head, dout);
-    count = tokens.size();
-    slope = call.scores.alibi_slopes ? call.scores.alibi_slopes.at(sequence.index, head) : 0;
-    dq = pass.dq.at(span, tokens.begin, head);
-    for (int token = tokens.begin; token < tokens.end; ++token) {
-      rows[token - tokens.begin] = {
-          .keys = call.visibility.keys_of(sequence, token),
-          .position = call.visibility.position(sequence, token),
-          .lse = *call.lse.row<float>(span.batch, span.first_row + token, head),
-          .delta = *pass.delta.at(span, token, head)};
-    }
-  }
-};
-
-/// Sums dk and dv for a block of keys. Scores lie as (row, key), so K and V are transposed once and
-/// the many blocks of queries never are.
+/// Sums dk and dv for a block of keys.
 class KeyGradients {
  public:
-  static constexpr int kKeys = kSlabRows;
-
   void start(const BackwardCall& call, const KeyTask& item, Range keys) {
     const Call& forward = call.forward;
     const Span& span = item.sequence.keys;
+    const Range used{.begin = keys.begin, .end = lesser(keys.end, span.length)};
     call_ = &call;
     item_ = &item;
     keys_ = keys;
-    used_ = {.begin = keys.begin, .end = lesser(keys.end, span.length)};
-    width_ = round_up(used_.size(), kLanes);
-    dk_.start(used_.size(), round_up(forward.head_dim, kLanes));
-    dv_.start(used_.size(), round_up(forward.value_dim, kLanes));
-    if (item.queries().empty()) return;
-    // `k_` holds V's rows on their way.
-    read_transposed({forward.v, forward.dtype, forward.value_dim, span}, k_, v_transposed_);
-    read_transposed({forward.k, forward.dtype, forward.head_dim, span}, k_, k_transposed_);
+    used_keys_ = used.size();
+    scores_.start(forward, span, item.kv_head, used);
+    dk_.start(used.size(), round_up(forward.head_dim, kLanes));
+    dv_.start(used.size(), round_up(forward.value_dim, kLanes));
   }
 
-  /// Adds to dk and dv, and to the queries' dq.
-  void add(const QueryBlock& queries) {
-    Range rows{.end = used_.empty() ? 0 : queries.count};
-    while (!rows.empty() && queries.rows[rows.begin].keys.end <= used_.begin) ++rows.begin;
-    while (!rows.empty() && queries.rows[rows.end - 1].keys.begin >= used_.end) --rows.end;
+  /// Adds to dk and dv, and to the queries' dq. It spoils `spare`.
+  void add(QueryBlock& queries, ScoreGradients::Result& spare) {
+    const Range rows = scores_.compute(queries, ScoreGradients::Of::kProducts, spare);
     if (rows.empty()) return;
-
-    const Call& forward = call_->forward;
-    const float* q = queries.q + rows.begin * dk_.width();
-    const float* dout = queries.dout + rows.begin * dv_.width();
-    multiply_rows(q, rows.size(), forward.head_dim, k_transposed_, probabilities_);
-    multiply_rows(dout, rows.size(), forward.value_dim, v_transposed_, dscores_);
-    for (int row = 0; row < rows.size(); ++row) {
-      differentiate_softmax(queries.rows[rows.begin + row], queries.slope, row * width_);
-    }
-    dv_.add(probabilities_, width_, dout, rows.size());
-    dk_.add(dscores_, width_, q, rows.size());
-    multiply({.a = dscores_,
-              .a_row_stride = width_,
+    const int width = scores_.width();
+    const Matrix probabilities{spare.probabilities, width};
+    const Matrix dscores{spare.dscores, width};
+    dv_.add(pack_rows(probabilities, rows.size(), width, probabilities.data), width, queries.dout,
+            rows);
+    dk_.add(pack_rows(dscores, rows.size(), width, probabilities.data), width, queries.q, rows);
+    multiply({.a = pack_columns(dscores, rows.size(), width, dscores.data),
+              .a_row_stride = width,
               .a_depth_stride = 1,
-              .b = k_,
-              .c = queries.dq + rows.begin * dk_.width(),
-              .rows = rows.size(),
-              .depth = used_.size(),
+              .b = scores_.k().over_tokens(0),
+              .b_pitch = scores_.k().pitch(),
+              .c = queries.dq(rows.begin),
+              .rows = lesser(rows.end, queries.mask.rows()) - rows.begin,
+              .depth = words_for(used_keys_),
               .width = dk_.width(),
               .accumulate = true});
   }
@@ -134,7 +60,7 @@ class KeyGradients {
   }
 
  private:
-  static constexpr int kElements = kKeys * kMaxBackwardHeadDim;
+  static constexpr int kElements = kBlockKeys * kMaxBackwardHeadDim;
 
   /// A (key, dim) sum over blocks of queries.
   class Sum {
@@ -148,16 +74,17 @@ class KeyGradients {
 
     [[nodiscard]] Offset width() const { return width_; }
 
-    /// Adds weightsᵀ · rows.
-    void add(const float* weights, Offset weight_stride, const float* rows, int count) {
+    /// Adds weightsᵀ · operand[rows].
+    void add(const float* weights, Offset weight_stride, const Operand& operand, Range rows) {
       if (unsettled_blocks_ == kBlocksInFloat32) settle();
       multiply({.a = weights,
                 .a_row_stride = 1,
                 .a_depth_stride = weight_stride,
-                .b = rows,
+                .b = operand.over_tokens(rows.begin),
+                .b_pitch = operand.pitch(),
                 .c = partial_,
                 .rows = keys_,
-                .depth = count,
+                .depth = words_for(rows.size()),
                 .width = width_,
                 .accumulate = unsettled_blocks_++ > 0});
     }
@@ -195,69 +122,14 @@ class KeyGradients {
     bool has_total_;
   };
 
-  void read_transposed(const SequenceRows& from, float* rows, float* transposed) const {
-    const Offset dims = from.width();
-    from.read(used_, item_->kv_head, rows);
-    std::fill(rows + used_.size() * dims, rows + width_ * dims, 0.0F);
-    transpose(rows, width_, dims, transposed);
-  }
-
-  void multiply_rows(const float* rows, int count, int dims, const float* transposed,
-                     float* products) const {
-    multiply({.a = rows,
-              .a_row_stride = round_up(dims, kLanes),
-              .a_depth_stride = 1,
-              .b = transposed,
-              .c = products,
-              .rows = count,
-              .depth = dims,
-              .width = width_});
-  }
-
-  /// Turns one row's q · k into probabilities, and its dout · v into the gradients of the scores
-  /// before their softcap.
-  void differentiate_softmax(QueryBlock::Row row, float slope, Offset first) {
-    const float scale = call_->forward.scores.scale;
-    const float softcap = call_->forward.scores.softcap;
-    const bool needs_mask = !row.keys.contains(used_);
-    Ints key = used_.begin + lane_numbers(EveryLane{});
-    for (Offset i = first; i < first + width_; i += kLanes, key += kLanes) {
-      Floats score = load(probabilities_ + i) * scale;
-      Floats dscore = load(dscores_ + i) - row.delta;
-      if (softcap > 0) {
-        const Floats squashed = tanh(score / softcap);
-        score = softcap * squashed;
-        dscore *= 1 - squashed * squashed;
-      }
-      if (slope != 0) {
-        const Ints distance = key < row.position ? row.position - key : key - row.position;
-        score -= slope * __builtin_convertvector(distance, Floats);
-      }
-      // Rounding can leave a ruling score just above LSE.
-      const Floats exponent = score - row.lse;
-      Floats probability = exp(exponent > 0 ? Floats{} : exponent);
-      if (needs_mask) {
-        probability = key < row.keys.begin ? Floats{} : probability;
-        probability = key < row.keys.end ? probability : Floats{};
-      }
-      store(probabilities_ + i, probability);
-      store(dscores_ + i, probability * dscore);
-    }
-  }
-
-  alignas(64) float k_[kElements];  ///< (key, dim)
-  float k_transposed_[kElements];
-  float v_transposed_[kElements];
-  float probabilities_[kSlabRows * kKeys];  ///< (row, key). Nothing reads past the used keys.
-  float dscores_[kSlabRows * kKeys];
+  ScoreGradients scores_;
   Sum dk_;
   Sum dv_;
 
   const BackwardCall* call_;
   const KeyTask* item_;
   Range keys_;
-  Range used_;
-  Offset width_;  ///< The used keys, in whole vectors.
+  int used_keys_;
 };
 
 }  // namespace onepass::cpu::ONEPASS_ISA

@@ -2,92 +2,22 @@
 // element type or a stride.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
-#include <cstdint>
 #include <span>
-#include <utility>
 
 #include "core/elements.hpp"
 #include "core/portable/batch.hpp"
 #include "core/portable/views.hpp"
-#include "cpu/kernel/vector.hpp"
-
-#if ONEPASS_VECTOR_BITS > 128
-#include <immintrin.h>
-#endif
+#include "cpu/kernel/conversions.hpp"
+#include "cpu/kernel/words.hpp"
 
 ONEPASS_BEGIN_ISA
 namespace onepass::cpu::ONEPASS_ISA {
 
-template <DType Type>
-inline Floats load_widened(const std::byte* from) {
-  if constexpr (Type == DType::kFloat32) return load(from);
-  constexpr bool kIsFloat16 = Type == DType::kFloat16;
-#if ONEPASS_VECTOR_BITS == 512
-  const auto halves = load<__m256i>(from);
-  if constexpr (kIsFloat16) return _mm512_maskz_cvtph_ps(0xffff, halves);
-  const auto bits = __builtin_bit_cast(Bits, _mm512_maskz_cvtepu16_epi32(0xffff, halves));
-#elif ONEPASS_VECTOR_BITS == 256
-  const auto halves = load<__m128i>(from);
-  if constexpr (kIsFloat16) return _mm256_cvtph_ps(halves);
-  const auto bits = __builtin_bit_cast(Bits, _mm256_cvtepu16_epi32(halves));
-#else
-  using Halves [[gnu::vector_size(2 * kLanes)]] = std::uint16_t;
-  const auto halves = load<Halves>(from);
-  if constexpr (kIsFloat16) {
-    return Floats{widen_float16(halves[0]), widen_float16(halves[1]), widen_float16(halves[2]),
-                  widen_float16(halves[3])};
-  }
-  const auto bits = __builtin_convertvector(halves, Bits);
-#endif
-  return __builtin_bit_cast(Floats, bits << 16);
-}
-
-/// Each lane gets one byte, with its sign.
-inline Ints load_bytes(const std::byte* from) {
-#if ONEPASS_VECTOR_BITS == 512
-  return __builtin_bit_cast(Ints, _mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from)));
-#elif ONEPASS_VECTOR_BITS == 256
-  return __builtin_bit_cast(Ints, _mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
-#else
-  using Bytes [[gnu::vector_size(kLanes)]] = std::int8_t;
-  return __builtin_convertvector(load<Bytes>(from), Ints);
-#endif
-}
-
-inline Floats to_floats(Ints integers) { return __builtin_convertvector(integers, Floats); }
-
-/// It makes no subnormal float on the way, since those are slow.
-inline Floats widen_float8s(Ints bytes) {
-  const Ints magnitude = bytes & 0x7f;
-  const Ints normal = magnitude == 0x7f ? 0x7fc00000 + Ints{} : (magnitude << 20) + (120 << 23);
-  const auto subnormal = __builtin_bit_cast(Ints, to_floats(magnitude) * 0x1p-9F);
-  return __builtin_bit_cast(Floats, (magnitude < 8 ? subnormal : normal) | (bytes & INT32_MIN));
-}
-
-/// The lanes of `a` and `b` in turn, from lane `First` of each.
-template <std::size_t First, std::size_t... Lane>
-inline Ints zip(Ints a, Ints b, std::index_sequence<Lane...> /*lanes*/) {
-  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
-}
-
-/// Widens `kLanes` elements. Only integers have a `scale`.
-template <DType Type>
-inline void widen(const std::byte* from, float scale, float* to) {
-  if constexpr (Type == DType::kInt4Pair) {
-    const Ints pairs = load_bytes(from);
-    const Ints low = ((pairs & 15) ^ 8) - 8;
-    store(to, to_floats(zip<0>(low, pairs >> 4, EveryLane{})) * scale);
-    store(to + kLanes, to_floats(zip<kLanes / 2>(low, pairs >> 4, EveryLane{})) * scale);
-  } else if constexpr (Type == DType::kInt8) {
-    store(to, to_floats(load_bytes(from)) * scale);
-  } else if constexpr (Type == DType::kFloat8) {
-    store(to, widen_float8s(load_bytes(from)));
-  } else {
-    store(to, load_widened<Type>(from));
-  }
-}
+/// Stands for a row that is not read, and so may hold anything. It reads as zeros.
+constexpr Slot kNoSlot{.entry = -1};
 
 /// The rows of q, k, v or out.
 class Rows {
@@ -95,22 +25,21 @@ class Rows {
   Rows(const HeadsView& view, DType dtype, int dims, const HeadsView& scales = {})
       : view_(view), scales_(scales), dtype_(dtype), dims_(dims) {}
 
-  /// Floats in a widened row: whole vectors.
-  [[nodiscard]] int width() const { return round_up(dims_, kLanes); }
+  /// Floats in a widened row: whole vectors of words.
+  [[nodiscard]] int width() const { return round_up(dims_, kVectorValues); }
 
-  /// Widens one head's rows, `pitch` floats apart, and pads each with zeros. Meanwhile the first
-  /// rows of `upcoming` start on their way into the cache.
-  void read(std::span<const Slot> slots, int head, float* to, int pitch,
+  /// Widens one head's rows, and pads each with zeros. Meanwhile the first rows of `upcoming` start
+  /// on their way into the cache.
+  void read(std::span<const Slot> slots, int head, Matrix to,
             std::span<const Slot> upcoming = {}) const {
     using enum DType;
-    const Reading reading{slots, upcoming, head, to, pitch};
-    if (dtype_ == kBFloat16) return read_as<kBFloat16>(reading);
-    if (dtype_ == kFloat16) return read_as<kFloat16>(reading);
-    if (dtype_ == kFloat8) return read_as<kFloat8>(reading);
-    if (dtype_ == kInt8) return read_as<kInt8>(reading);
-    if (dtype_ == kInt4Pair) return read_as<kInt4Pair>(reading);
-    if (is_block(dtype_)) return read_blocks(reading);
-    read_as<kFloat32>(reading);
+    const Reading reading{slots, upcoming, head, to};
+    if constexpr (kWordValues == 2) {
+      read_any_of<kBFloat16>(reading);
+    } else {
+      read_any_of<kBFloat16, kFloat16, kFloat32, kQ8_0, kQ4_0, kQ4_1, kQ5_0, kQ5_1, kIq4Nl, kFloat8,
+                  kInt8, kInt4Pair>(reading);
+    }
   }
 
   template <typename Real>
@@ -127,8 +56,7 @@ class Rows {
     std::span<const Slot> slots;
     std::span<const Slot> upcoming;
     int head;
-    float* to;
-    int pitch;
+    Matrix to;
   };
 
   template <DType Type>
@@ -137,60 +65,70 @@ class Rows {
     return view_.row<Element>(slot.entry, slot.token, head)->data();
   }
 
+  template <DType... Types>
+  void read_any_of(const Reading& reading) const {
+    ((dtype_ == Types && (read_as<Types>(*this, reading), true)) || ...);
+  }
+
+  /// The arguments are copies, which the compiler knows that no store changes.
   template <DType Type>
-  void read_as(const Reading& reading) const {
+  [[gnu::noinline]] static void read_as(Rows rows, Reading reading) {
     constexpr Offset kBytes = bytes_of(Type);
     constexpr int kValues = values_in(Type);
+    constexpr int kStep = widened_at_once(Type);
     constexpr bool kHasScales = Type == DType::kInt8 || Type == DType::kInt4Pair;
-    auto [slots, upcoming, head, to, pitch] = reading;
-    const int dims = dims_;
-    const int padded = width();
-    const Offset vectorised = view_.dim_stride == 1 ? dims / kValues / kLanes * kLanes : 0;
-    for (std::size_t i = 0; i < slots.size(); ++i, to += pitch) {
-      if (i < upcoming.size()) {
-        const std::byte* later = address<Type>(upcoming[i], head);
-        for (Offset byte = 0; byte < vectorised * kBytes; byte += kCacheLine)
-          prefetch(later + byte);
-        if constexpr (kHasScales) prefetch(scale_of(upcoming[i], head));
+    const auto [slots, upcoming, head, matrix] = reading;
+    const int padded = rows.width();
+    const Offset vectorised = rows.view_.dim_stride == 1 ? rows.dims_ / kValues / kStep * kStep : 0;
+    for (std::size_t i = 0; i < slots.size(); ++i) {
+      if (i < upcoming.size() && upcoming[i].entry != kNoSlot.entry) {
+        prefetch(rows.address<Type>(upcoming[i], head), vectorised * kBytes);
+        if constexpr (kHasScales) prefetch(rows.scale_of(upcoming[i], head), 1);
       }
-      const std::byte* row = address<Type>(slots[i], head);
-      const float scale = kHasScales ? *scale_of(slots[i], head) : 1;
-      for (Offset element = 0; element < vectorised; element += kLanes) {
+      float* to = matrix[static_cast<Offset>(i)];
+      if (slots[i].entry == kNoSlot.entry) {
+        std::fill_n(to, padded, 0.0F);
+        continue;
+      }
+      const std::byte* row = rows.address<Type>(slots[i], head);
+      const float scale = kHasScales ? *rows.scale_of(slots[i], head) : 1;
+      for (Offset element = 0; element < vectorised; element += kStep) {
         widen<Type>(row + element * kBytes, scale, to + element * kValues);
       }
-      if (vectorised * kValues == dims) continue;
-      store(to + padded - kLanes, Floats{});
-      for (Offset dim = vectorised * kValues; dim < dims; ++dim) {
-        to[dim] = read_value(row, Type, dim, view_.dim_stride) * scale;
-      }
+      if (vectorised * kValues < padded) rows.read_rest(row, vectorised * kValues, scale, to);
     }
   }
 
-  void read_blocks(const Reading& reading) const {
-    float* to = reading.to;
-    for (const Slot slot : reading.slots) {
-      const Offset element = slot.entry * view_.batch_stride + slot.token * view_.token_stride +
-                             reading.head * view_.head_stride;
-      const std::byte* row = static_cast<std::byte*>(view_.data) + element * bytes_of(dtype_);
-      for (int dim = 0; dim < dims_; ++dim)
-        to[dim] = read_value(row, dtype_, dim, view_.dim_stride);
-      to += reading.pitch;
-    }
+  [[gnu::noinline]] void read_rest(const std::byte* row, Offset dim, float scale, float* to) const {
+    for (; dim < dims_; ++dim) to[dim] = read_value(row, dtype_, dim, view_.dim_stride) * scale;
+    std::fill(to + dims_, to + width(), 0.0F);
   }
 
   [[nodiscard]] const float* scale_of(Slot slot, int head) const {
     return scales_.row<float>(slot.entry, slot.token, head);
   }
 
-  static void prefetch(const void* address) {
-    __builtin_prefetch(address, /*write*/ 0, /*second-level cache*/ 2);
+  static void prefetch(const void* first, Offset bytes) {
+    const auto* start = static_cast<const std::byte*>(first);
+    const auto into_line =
+        static_cast<Offset>(reinterpret_cast<std::uintptr_t>(start) % kCacheLine);
+    for (Offset byte = -into_line; byte < bytes; byte += kCacheLine) {
+      __builtin_prefetch(start + byte, /*write*/ 0, /*second-level cache*/ 2);
+    }
   }
 
   template <DType Type, typename Real>
   void write_as(Slot slot, int head, const Real* from, double factor) const {
     std::byte* row = address<Type>(slot, head);
-    for (int dim = 0; dim < dims_; ++dim) {
-      write_float(row, Type, dim * view_.dim_stride, static_cast<float>(from[dim] * factor));
+    const auto scale = static_cast<Real>(factor);
+    const int vectorised = view_.dim_stride == 1 ? dims_ / kLanes * kLanes : 0;
+    for (Offset dim = 0; dim < vectorised; dim += kLanes) {
+      float values[kLanes];
+      for (int i = 0; i < kLanes; ++i) values[i] = static_cast<float>(from[dim + i] * scale);
+      store_narrowed<Type>(row + dim * bytes_of(Type), load(values));
+    }
+    for (int dim = vectorised; dim < dims_; ++dim) {
+      write_float(row, Type, dim * view_.dim_stride, static_cast<float>(from[dim] * scale));
     }
   }
 

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <cstdint>
 #include <limits>
 #include <span>
 
@@ -15,22 +17,27 @@
 ONEPASS_BEGIN_ISA
 namespace onepass::cpu::ONEPASS_ISA {
 
-constexpr int kBlockKeys = 64;
 constexpr int kMaxProductWidth = 2 * kMaxHeadDim;
 
 /// Floats in a widened query or key. In latent attention a query goes on with its qv and a key with
 /// its v, so that a score is still one product.
 inline int product_width(const Call& call) {
   const int latent = call.qv.data != nullptr ? call.value_dim : 0;
-  return round_up(call.head_dim, kLanes) + round_up(latent, kLanes);
+  return round_up(call.head_dim, kVectorValues) + round_up(latent, kVectorValues);
 }
 
-/// Widened rows of K and V, and room for one slab's scores against them.
+/// Rows of K and V as words, and room for one slab's scores against them.
 struct KeyBlock {
-  alignas(64) float k[(kBlockKeys + kLanes) * kMaxProductWidth];  // `dot_products` reads on.
-  float v[kBlockKeys * kMaxHeadDim];
-  float scores[kBlockKeys * kSlabRows];
-  Range keys;
+  explicit KeyBlock(const Call& call)
+      : k{numbers, pitch_for(product_width(call))},
+        v{k[kBlockKeys], pitch_for(call.value_dim)},
+        scores(v[kBlockKeys]) {}
+
+  alignas(64) float numbers[kBlockKeys *
+                            (pitch_for(kMaxProductWidth) + pitch_for(kMaxHeadDim) + kSlabRows)];
+  Matrix k;  ///< Packed along its columns.
+  Matrix v;  ///< Packed along its rows.
+  float* scores;
 };
 
 class Slab {
@@ -45,29 +52,37 @@ class Slab {
     key_width_ = product_width(call);
     value_width_ = round_up(call.value_dim, kLanes);
     is_settled_ = true;
-    reach_ = {};
     std::fill_n(total_sum_, rows.size(), 0.0);
-    if (rows_ == 0 || tile.keys.empty()) return;
-    softmax_.start(rows_, call.batch_invariant);
-    describe_rows();
+    mask_.start(call, rows.first(tile.keys.empty() ? 0 : rows_));
+    if (mask_.rows() == 0) return;
+    softmax_.start(call, mask_, call.batch_invariant || kWordValues > 1);
     load_queries(block.k);
   }
 
+  /// Returns those of `keys` that any row sees. They lie in the block from `first_key`.
+  KeySet look_at(int first_key, Range keys) {
+    mask_.look_at(first_key, keys);
+    return mask_.seen_by_any();
+  }
+
+  /// Attends to the block that it last looked at.
   void attend(KeyBlock& block) {
-    const Range keys{.begin = greater(block.keys.begin, reach_.any.begin),
-                     .end = lesser(block.keys.end, reach_.any.end)};
-    if (keys.empty()) return;
-    const int skipped = keys.begin - block.keys.begin;
-    multiply_queries(block.k + skipped * key_width_, keys.size(), block.scores);
-    softmax_.exponentiate(block.scores, keys, !reach_.all.contains(keys), *call_);
+    if (mask_.seen_by_any() == 0) return;
+    const Range keys =
+        hull_of(mask_.seen_by_any(), greater(kDepthStep, softmax_.keys_per_vector()));
+    const int width = softmax_.width();
+    const Matrix scores{block.scores + Offset{keys.begin} * width, width};
+    multiply_queries({block.k[keys.begin], block.k.pitch}, keys.size(), scores.data);
+    softmax_.exponentiate(block.scores, keys);
     if (!is_settled_) correct_partial();
-    multiply({.a = block.scores,
+    multiply({.a = pack_rows(scores, keys.size(), width, scores.data),
               .a_row_stride = 1,
-              .a_depth_stride = softmax_.width(),
-              .b = block.v + skipped * value_width_,
+              .a_depth_stride = width,
+              .b = block.v[keys.begin / kWordValues],
+              .b_pitch = block.v.pitch,
               .c = partial_,
               .rows = rows_,
-              .depth = keys.size(),
+              .depth = words_for(keys.size()),
               .width = value_width_,
               .accumulate = !is_settled_});
     is_settled_ = false;
@@ -116,6 +131,7 @@ class Slab {
 
   /// exp(score - top), also where both are infinite.
   static double relative_weight(double score, double top) {
+    if (score == kNoSink && top != kNoSink) return 0;
     return score == top ? 1 : std::exp(score - top);
   }
 
@@ -124,43 +140,30 @@ class Slab {
   }
 
   /// Too few rows to fill a vector, so the product with K spreads the dims over the lanes instead.
-  [[nodiscard]] bool is_narrow() const { return softmax_.width() < kLanes; }
-
-  void describe_rows() {
-    const Visibility& visibility = call_->visibility;
-    const PerHeadView& slopes = call_->scores.alibi_slopes;
-    reach_ = {.any = {.begin = kMaxTokens}, .all = {.end = kMaxTokens}};
-    for (int row = 0; row < rows_; ++row) {
-      const auto& [sequence, token, head] = all_rows_[row];
-      const Range keys = visibility.keys_of(*sequence, token);
-      reach_.any = {lesser(reach_.any.begin, keys.begin), greater(reach_.any.end, keys.end)};
-      reach_.all = {greater(reach_.all.begin, keys.begin), lesser(reach_.all.end, keys.end)};
-      softmax_.describe(row, {.keys = keys,
-                              .position = visibility.position(*sequence, token) - visibility.rank,
-                              .slope = slopes ? slopes.at(sequence->index, head) : 0});
-    }
-  }
+  [[nodiscard]] bool is_narrow() const { return kWordValues == 1 && softmax_.width() < kLanes; }
 
   /// The keys' descales go into the queries, since rows that share keys may not share those.
-  void load_queries(float* spare) {
+  void load_queries(Matrix spare) {
     const Rows q(call_->q, call_->query_dtype, call_->head_dim);
     const Rows qv(call_->qv, call_->dtype, call_->value_dim);
     const Scales& scales = call_->scales;
-    const Offset width = softmax_.width();
-    float* by_row = is_narrow() ? queries_ : spare;
+    const int width = softmax_.width();
+    const Matrix by_row = is_narrow() ? Matrix{queries_, key_width_} : spare;
     for (int row = 0; row < rows_; ++row) {
-      float* query = by_row + row * key_width_;
-      load_query(q, row, descale(scales.q_descale, row) * descale(scales.k_descale, row), query);
+      load_query(q, row, descale(scales.q_descale, row) * descale(scales.k_descale, row),
+                 by_row[row]);
       if (call_->qv.data != nullptr)
-        load_query(qv, row, descale(scales.v_descale, row), query + q.width());
+        load_query(qv, row, descale(scales.v_descale, row), by_row[row] + q.width());
     }
-    std::fill(by_row + rows_ * key_width_, by_row + width * key_width_, 0.0F);
-    if (!is_narrow()) transpose(by_row, width, key_width_, queries_);
+    std::fill(by_row[rows_], by_row[width], 0.0F);
+    if (is_narrow()) return;
+    transpose(pack_columns(by_row, rows_, key_width_, by_row.data), by_row.pitch, width,
+              key_width_ / kWordValues, queries_, width);
   }
 
   void load_query(const Rows& tensor, int row, float factor, float* to) const {
     const Slot slot = slot_of(all_rows_[row]);
-    tensor.read({&slot, 1}, all_rows_[row].head, to, 0);
+    tensor.read({&slot, 1}, all_rows_[row].head, {to, 0});
     if (factor != 1) scale_row(to, tensor.width(), factor);
   }
 
@@ -168,23 +171,24 @@ class Slab {
     for (Offset dim = 0; dim < width; dim += kLanes) store(row + dim, load(row + dim) * factor);
   }
 
-  void multiply_queries(const float* keys, int count, float* scores) const {
+  void multiply_queries(Matrix keys, int count, float* scores) const {
     const int width = softmax_.width();
     if (is_narrow()) return dot_products(keys, count, queries_, width, key_width_, scores);
-    multiply({.a = keys,
-              .a_row_stride = key_width_,
+    multiply({.a = keys.data,
+              .a_row_stride = keys.pitch,
               .a_depth_stride = 1,
               .b = queries_,
+              .b_pitch = width,
               .c = scores,
               .rows = count,
-              .depth = call_->qv.data != nullptr ? static_cast<int>(key_width_) : call_->head_dim,
+              .depth = words_for(call_->qv.data != nullptr ? key_width_ : call_->head_dim),
               .width = width});
   }
 
   void correct_partial() {
-    for (int row = 0; row < rows_; ++row) {
-      const float correction = softmax_.correction(row);
-      if (correction != 1) scale_row(partial_ + row * value_width_, value_width_, correction);
+    for (std::uint64_t rows = softmax_.rows_to_correct(); rows != 0; rows &= rows - 1) {
+      const int row = std::countr_zero(rows);
+      scale_row(partial_ + row * value_width_, value_width_, softmax_.correction(row));
     }
   }
 
@@ -223,8 +227,8 @@ class Slab {
       const double key_share = relative_weight(peak, top);
       const double sum = total_sum_[row] * key_share + relative_weight(sink, top);
       out.write(slot, head, total_ + row * value_width_,
-                descale(call_->scales.v_descale, row) * key_share / sum);
-      lse = top + std::log(sum);
+                key_share / sum * descale(call_->scales.v_descale, row) * call_->dropout.scale);
+      if (call_->lse.data != nullptr) lse = top + std::log(sum);
     }
     if (call_->lse.data == nullptr) return;
     *call_->lse.row<float>(slot.entry, slot.token, head) = static_cast<float>(lse);
@@ -237,12 +241,12 @@ class Slab {
   double total_sum_[kSlabRows];             ///< While it is 0, the row's other totals mean nothing.
   double total_peak_[kSlabRows];
   Softmax softmax_;
+  BlockMask mask_;
 
   const Call* call_;
   std::span<const QueryRow> all_rows_;
-  Visibility::Reach reach_;
-  Offset key_width_;
   Offset value_width_;
+  int key_width_;
   int kv_head_;
   int rows_;  ///< Those to compute. They come before the padding.
   bool is_settled_;

@@ -9,6 +9,7 @@
 #include "core/portable/range.hpp"
 #include "core/portable/score_options.hpp"
 #include "cpu/kernel.hpp"
+#include "cpu/kernel/block_mask.hpp"
 #include "cpu/kernel/vector.hpp"
 
 ONEPASS_BEGIN_ISA
@@ -19,51 +20,46 @@ namespace onepass::cpu::ONEPASS_ISA {
 /// row has several lanes.
 class Softmax {
  public:
-  struct Row {
-    Range keys;        ///< Those that it sees.
-    int position = 0;  ///< From that of key 0.
-    float slope = 0;
-  };
-
   /// With `one_lane_each`, the order of a row's sums does not depend on how many rows there are.
-  void start(int rows, bool one_lane_each) {
+  void start(const Call& call, const BlockMask& mask, bool one_lane_each) {
+    const int rows = mask.rows();
+    call_ = &call;
+    mask_ = &mask;
     width_ = rows < kLanes && !one_lane_each
                  ? static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)))
                  : round_up(rows, kLanes);
-    for (int row = rows; row < width_; ++row) describe(row, {});
-    for (int lane = 0; lane < lanes(); ++lane) {
+    keys_per_vector_ = lanes() / width_;
+    for (int lane = 0; lane < lanes(); lane += kLanes) {
       // Not -inf, so that a row with no key yet never computes -inf minus -inf.
-      peak_[lane] = std::numeric_limits<float>::lowest();
-      sum_[lane] = 0;
-      key_offset_[lane] = lane / width_;
+      store(peak_ + lane, broadcast(std::numeric_limits<float>::lowest()));
+      store(sum_ + lane, Floats{});
     }
-  }
-
-  void describe(int row, const Row& description) {
-    for (int lane = row; lane < lanes(); lane += width_) {
-      begin_[lane] = description.keys.begin;
-      end_[lane] = description.keys.end;
-      position_[lane] = description.position;
-      slope_[lane] = description.slope;
+    const PerHeadView& slopes = call.scores.alibi_slopes;
+    for (int lane = 0; slopes && lane < lanes(); ++lane) {
+      const Place& place = mask.place(lesser(lane % width_, rows - 1));
+      position_[lane] = place.position - call.visibility.rank;
+      slope_[lane] = slopes.at(place.batch, place.head);
     }
   }
 
   /// Scores for each key: the rows, and padding.
   [[nodiscard]] int width() const { return width_; }
+  [[nodiscard]] int keys_per_vector() const { return keys_per_vector_; }
 
-  /// Turns the products q · k for `keys` into weights, exp(score - peak), in place.
-  void exponentiate(float* scores, Range keys, bool needs_mask, const Call& call) {
-    const ScoreOptions& options = call.scores;
-    const int keys_per_vector = lanes() / width_;
-    needs_mask = needs_mask || keys.size() % keys_per_vector != 0;
-    const bool is_plain = !needs_mask && options.softcap == 0 && !options.alibi_slopes;
+  /// Turns the products q · k into weights, exp(score - peak), in place. `keys` count from the
+  /// start of the mask's block, as the scores do, and fill whole vectors.
+  void exponentiate(float* scores, Range keys) {
+    const ScoreOptions& options = call_->scores;
+    alignas(64) float bias[kBlockKeys * kSlabRows];
+    if (mask_->has_bias()) read_bias(keys, bias);
+    const bool needs_mask = mask_->hides_any_of(keys);
+    const bool is_plain =
+        !needs_mask && !mask_->has_bias() && options.softcap == 0 && !options.alibi_slopes;
     for (int lane = 0; lane < lanes(); lane += kLanes) {
-      const Column column{.scores = scores + lane,
-                          .stride = lanes(),
-                          .vectors = ceil_div(keys.size(), keys_per_vector)};
+      const Column column = column_of(scores, keys, lane);
       const Floats block_peak =
           is_plain ? scale(column, options.scale)
-                   : adjust(column, lane, keys, options, call.visibility.world_size);
+                   : adjust(column, column_of(bias, keys, lane), lane, keys.begin, needs_mask);
       const Floats old_peak = load(peak_ + lane);
       const Floats peak = raise_to(old_peak, peak_across(block_peak, width_, EveryLane{}));
       const Floats correction = exp(old_peak - peak);
@@ -71,6 +67,7 @@ class Softmax {
       store(correction_ + lane, correction);
       store(sum_ + lane, load(sum_ + lane) * correction + weigh(column, peak));
     }
+    if (call_->dropout) drop(scores, keys);
   }
 
   /// The row's greatest score so far.
@@ -78,6 +75,15 @@ class Softmax {
 
   /// The factor that brings the row's earlier sums to the peak of the latest block.
   [[nodiscard]] float correction(int row) const { return correction_[row]; }
+
+  /// The rows for which that is not 1, as bits.
+  [[nodiscard]] std::uint64_t rows_to_correct() const {
+    std::uint64_t rows = 0;
+    for (int lane = 0; lane < lanes(); lane += kLanes) {
+      rows |= std::uint64_t{lanes_where(load(correction_ + lane) != 1)} << lane;
+    }
+    return rows & key_set({.end = mask_->rows()}, 0);
+  }
 
   /// The sum of the row's weights since this was last called.
   double take_sum(int row) {
@@ -87,8 +93,6 @@ class Softmax {
   }
 
  private:
-  static constexpr float kHidden = -std::numeric_limits<float>::infinity();
-
   /// The vectors of a block that serve the same rows.
   struct Column {
     float* scores;
@@ -98,40 +102,92 @@ class Softmax {
     float* operator[](int index) const { return scores + index * stride; }
   };
 
+  /// A set of keys for each lane, moved down by the place of the lane's key in its vector.
+  struct LaneSets {
+    Bits halves[2];
+
+    /// `key` is the first of a vector.
+    [[nodiscard]] Ints contain(int key) const { return (halves[key / 32] & 1U << key % 32) != 0; }
+  };
+
   [[nodiscard]] int lanes() const { return greater(width_, kLanes); }
+
+  [[nodiscard]] Column column_of(float* numbers, Range keys, int lane) const {
+    return {.scores = numbers + Offset{keys.begin} * width_ + lane,
+            .stride = lanes(),
+            .vectors = keys.size() / keys_per_vector_};
+  }
+
+  template <KeySet (BlockMask::*kSetOf)(int) const>
+  [[nodiscard]] LaneSets lane_sets(int first_lane) const {
+    unsigned halves[2][kLanes] = {};
+    for (int i = 0; i < lesser(mask_->rows() - first_lane, kLanes); ++i) {
+      KeySet set = (mask_->*kSetOf)(first_lane + i);
+      for (int lane = i; lane < kLanes; lane += width_, set >>= 1) {
+        halves[0][lane] = static_cast<unsigned>(set);
+        halves[1][lane] = static_cast<unsigned>(set >> 32);
+      }
+    }
+    return {{load<Bits>(halves[0]), load<Bits>(halves[1])}};
+  }
+
+  /// Lays it out as the scores are.
+  void read_bias(Range keys, float* to) const {
+    alignas(64) float by_row[kSlabRows][kBlockKeys];
+    const Range whole = hull_of(key_set(keys, 0), kLanes);
+    for (int row = 0; row < width_; ++row) {
+      mask_->read_bias(lesser(row, mask_->rows() - 1), whole, by_row[row]);
+    }
+    if (width_ >= kLanes) {
+      return transpose(by_row[0] + whole.begin, kBlockKeys, width_, whole.size(),
+                       to + Offset{whole.begin} * width_, width_);
+    }
+    for (int key = keys.begin; key < keys.end; ++key) {
+      for (int row = 0; row < width_; ++row) to[key * width_ + row] = by_row[row][key];
+    }
+  }
 
   // This and `adjust` store the scores and return their peak. Subtracting it from the very same
   // rounded numbers makes the ruling weight exactly 1, however large its score.
   static Floats scale(Column column, float factor) {
-    Floats peak = broadcast(kHidden);
+    // Two maxima take turns, so that neither waits for its last step.
+    Floats peaks[2] = {broadcast(-kInfinity), broadcast(-kInfinity)};
+#pragma GCC unroll 2
     for (int i = 0; i < column.vectors; ++i) {
       const Floats score = load(column[i]) * factor;
       store(column[i], score);
-      peak = raise_to(peak, score);
+      const Floats raised = raise_to(peaks[1], score);
+      peaks[1] = peaks[0];
+      peaks[0] = raised;
     }
-    return peak;
+    return raise_to(peaks[0], peaks[1]);
   }
 
-  [[nodiscard]] Floats adjust(Column column, int lane, Range keys, ScoreOptions options,
-                              int key_spacing) const {
-    const int keys_per_vector = lanes() / width_;
-    const auto begin = load<Ints>(begin_ + lane);
-    const auto row_end = load<Ints>(end_ + lane);
-    const Ints end = row_end < keys.end ? row_end : keys.end + Ints{};
-    const auto position = load<Ints>(position_ + lane);
-    const Floats slope = load(slope_ + lane);
-    Ints key = keys.begin + load<Ints>(key_offset_ + lane);
-    Floats peak = broadcast(kHidden);
-    for (int i = 0; i < column.vectors; ++i, key += keys_per_vector) {
+  [[nodiscard]] Floats adjust(Column column, Column bias, int lane, int key,
+                              bool needs_mask) const {
+    const ScoreOptions options = call_->scores;
+    const bool has_bias = mask_->has_bias();
+    const int key_step = keys_per_vector_;
+    const int spacing = call_->visibility.world_size;
+    const LaneSets seen =
+        needs_mask ? lane_sets<&BlockMask::seen>(lane) : LaneSets{~Bits{}, ~Bits{}};
+    Floats slope{};
+    Ints origin{};  // The position of the lane's key in the block's first vector, from its query's.
+    if (options.alibi_slopes) {
+      const Ints keys = mask_->first_key() + lane_numbers(EveryLane{}) / width_;
+      origin = keys * spacing - load<Ints>(position_ + lane);
+      slope = load(slope_ + lane);
+    }
+    Floats peak = broadcast(-kInfinity);
+    for (int i = 0; i < column.vectors; ++i, key += key_step) {
       Floats score = load(column[i]) * options.scale;
       if (options.softcap > 0) score = options.softcap * tanh(score / options.softcap);
       if (options.alibi_slopes) {
-        const Ints ahead = key * key_spacing - position;
-        const Ints distance = ahead < 0 ? -ahead : ahead;
-        score -= slope * __builtin_convertvector(distance, Floats);
+        const Ints ahead = origin + key * spacing;
+        score -= slope * to_floats(ahead < 0 ? -ahead : ahead);
       }
-      score = key < begin ? broadcast(kHidden) : score;
-      score = key < end ? score : broadcast(kHidden);
+      if (has_bias) score += load(bias[i]);
+      score = seen.contain(key) ? score : broadcast(-kInfinity);
       store(column[i], score);
       peak = raise_to(peak, score);
     }
@@ -149,16 +205,28 @@ class Softmax {
     return sum;
   }
 
+  void drop(float* weights, Range keys) const {
+    for (int lane = 0; lane < lanes(); lane += kLanes) {
+      const Column column = column_of(weights, keys, lane);
+      const LaneSets kept = lane_sets<&BlockMask::kept>(lane);
+      for (int i = 0; i < column.vectors; ++i) {
+        store(column[i],
+              kept.contain(keys.begin + i * keys_per_vector_) ? load(column[i]) : Floats{});
+      }
+    }
+  }
+
   // One entry for each lane.
   alignas(64) float peak_[kSlabRows];
   float sum_[kSlabRows];
   float correction_[kSlabRows];
   float slope_[kSlabRows];
-  int begin_[kSlabRows];
-  int end_[kSlabRows];
-  int position_[kSlabRows];
-  int key_offset_[kSlabRows];  ///< Which of its vector's keys the lane holds.
+  int position_[kSlabRows];  ///< From that of key 0.
+
+  const Call* call_;
+  const BlockMask* mask_;
   int width_;
+  int keys_per_vector_;
 };
 
 }  // namespace onepass::cpu::ONEPASS_ISA

@@ -4,15 +4,18 @@
 #include <array>
 #include <cstddef>
 #include <cstring>
+#include <limits>
 #include <numbers>
 #include <utility>
 
+#include "core/portable/range.hpp"
 #include "cpu/kernel/isa.hpp"
 
 ONEPASS_BEGIN_ISA
 namespace onepass::cpu::ONEPASS_ISA {
 
 constexpr int kLanes = ONEPASS_VECTOR_BITS / 32;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 using Floats [[gnu::vector_size(4 * kLanes)]] = float;
 using Ints [[gnu::vector_size(4 * kLanes)]] = int;
@@ -33,6 +36,20 @@ inline Floats broadcast(float value) { return value - Floats{}; }
 template <std::size_t... Lane>
 inline Ints lane_numbers(std::index_sequence<Lane...> /*lanes*/) {
   return Ints{Lane...};
+}
+
+inline Floats to_floats(Ints integers) { return __builtin_convertvector(integers, Floats); }
+
+/// Bit `i` says whether a comparison held in lane `i`.
+inline unsigned lanes_where(Ints comparison) {
+#if ONEPASS_VECTOR_BITS == 512
+  return _mm512_movepi32_mask(__builtin_bit_cast(__m512i, comparison));
+#elif ONEPASS_VECTOR_BITS == 256
+  return _mm256_movemask_ps(__builtin_bit_cast(__m256, comparison));
+#else
+  const Ints bits = comparison & Ints{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+#endif
 }
 
 /// Ignores a NaN in `candidate`.
@@ -81,16 +98,35 @@ using Square = std::array<Floats, kLanes>;
   return result;
 }
 
-/// The Taylor series of 2^x. For |x| <= 1/2, the first term left out is below 2^-27.
-constexpr std::array<float, 8> exp2_series() {
-  std::array<float, 8> series{};
+/// `rows` and `columns` are multiples of `kLanes`. Each pitch is from one row to the next.
+inline void transpose(const float* from, Offset from_pitch, int rows, int columns, float* to,
+                      Offset to_pitch) {
+  for (int row = 0; row < rows; row += kLanes) {
+    for (int column = 0; column < columns; column += kLanes) {
+      Square square;
+      for (int i = 0; i < kLanes; ++i) square[i] = load(from + (row + i) * from_pitch + column);
+      // Each round rotates the bits of an element's (vector, lane) index by one.
+#pragma GCC unroll 4
+      for (int round = 1; round < kLanes; round *= 2) square = evens_then_odds(square);
+      for (int i = 0; i < kLanes; ++i) store(to + (column + i) * to_pitch + row, square[i]);
+    }
+  }
+}
+
+/// The coefficients of x, x², ... in 2^x - 1. For |x| <= 1/2, the first term left out is below
+/// 2^-27.
+constexpr std::array<float, 7> exp2_taylor_series() {
+  std::array<float, 7> series{};
   double term = 1;
-  for (std::size_t power = 0; power < series.size(); ++power) {
-    series[power] = static_cast<float>(term);
-    term *= std::numbers::ln2 / static_cast<double>(power + 1);
+  for (std::size_t power = 1; power <= series.size(); ++power) {
+    term *= std::numbers::ln2 / static_cast<double>(power);
+    series[power - 1] = static_cast<float>(term);
   }
   return series;
 }
+
+/// Likewise, fitted for the least relative error in 2^x, which is below 2^-23.
+constexpr std::array kExp2Fit{0.693147F, 0.24022242F, 0.055507336F, 0.009671513F, 0.0013264727F};
 
 /// 2^x = power * (1 + excess).
 struct Exp2Parts {
@@ -99,31 +135,31 @@ struct Exp2Parts {
 };
 
 /// Requires x <= 0, or NaN. Below the normal floats, `power` is 0.
-[[gnu::always_inline]] inline Exp2Parts exp2_parts(Floats x) {
-  constexpr std::array kSeries = exp2_series();
+template <std::size_t Terms>
+[[gnu::always_inline]] inline Exp2Parts exp2_parts(Floats x,
+                                                   const std::array<float, Terms>& series) {
   // The sum with this is rounded to an integer, and its low bits are the biased exponent.
   constexpr float kRounder = 0x1.8p23F + 127;
   x = raise_to(x, broadcast(-127));
   const Floats rounded = x + kRounder;
   const Floats fraction = x - (rounded - kRounder);
-  Floats sum = broadcast(kSeries.back());
+  Floats sum = broadcast(series.back());
 #pragma GCC unroll 8
-  for (std::size_t power = kSeries.size() - 2; power > 0; --power) {
-    sum = sum * fraction + kSeries[power];
-  }
+  for (std::size_t term = Terms - 1; term > 0; --term) sum = sum * fraction + series[term - 1];
   return {.power = __builtin_bit_cast(Floats, __builtin_bit_cast(Bits, rounded) << 23),
           .excess = sum * fraction};
 }
 
 /// Requires x <= 0, or NaN.
 inline Floats exp(Floats x) {
-  const auto [power, excess] = exp2_parts(x * std::numbers::log2e_v<float>);
+  const auto [power, excess] = exp2_parts(x * std::numbers::log2e_v<float>, kExp2Fit);
   return power * excess + power;
 }
 
 inline Floats tanh(Floats x) {
+  constexpr std::array kSeries = exp2_taylor_series();
   const Floats magnitude = x < 0 ? -x : x;
-  const auto [power, excess] = exp2_parts(magnitude * (-2 * std::numbers::log2e_v<float>));
+  const auto [power, excess] = exp2_parts(magnitude * (-2 * std::numbers::log2e_v<float>), kSeries);
   // exp(-2|x|) - 1, in the order that keeps its accuracy near 0.
   const Floats drop = power * excess + (power - 1);
   return (x < 0 ? drop : -drop) / (drop + 2);
