@@ -91,6 +91,7 @@ typedef struct onepass_problem {
   int64_t world_size; /* The ranks that the keys are dealt to. Default: 1. */
   int64_t rank;
   bool batch_invariant;
+  bool quantize;        /* The fast mode, which is lossy. */
   int64_t max_seqlen_q; /* A hint. 0: unknown. */
 } onepass_problem;
 

@@ -50,7 +50,7 @@ Problem problem_of(Arrays& arrays, nb::handle q, nb::handle k, nb::handle v, nb:
               left_padding, q_descale, k_descale, v_descale, k_scale, v_scale, total_seqused_k,
               prefix_plan] = unpack<14>(metadata);
   const auto [causal, align, window, chunk, scale, softcap, sm_margin, cp_world_size, cp_rank,
-              batch_invariant, max_seqlen_q] = unpack<11>(settings);
+              batch_invariant, quantize, max_seqlen_q] = unpack<12>(settings);
   return {.q = arrays.view("q", q),
           .k = arrays.view("k", k),
           .v = arrays.view("v", v),
@@ -79,6 +79,7 @@ Problem problem_of(Arrays& arrays, nb::handle q, nb::handle k, nb::handle v, nb:
           .alibi_slopes = arrays.view_unless_none("alibi_slopes", alibi_slopes),
           .sinks = arrays.view_unless_none("sinks", sinks),
           .batch_invariant = flag("batch_invariant", batch_invariant),
+          .quantize = flag("quantize", quantize),
           // Reading a tensor would wait for the GPU, which costs more than the hint saves.
           .max_seqlen_q =
               arrays.is_array(max_seqlen_q) ? 0 : integer_or(0, "max_seqlen_q", max_seqlen_q),

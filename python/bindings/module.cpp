@@ -110,11 +110,12 @@ void bind_check(nb::module_& module) {
 
 void bind_warm(nb::module_& module) {
   nb::class_<LayerKind>(module, "LayerKind")
-      .def(nb::init<DType, int, int, bool, bool, std::optional<DType>, bool, bool, bool, bool,
+      .def(nb::init<DType, int, int, bool, bool, std::optional<DType>, bool, bool, bool, bool, bool,
                     bool>(),
            "dtype"_a, "head_dim"_a, "value_dim"_a, "softcap"_a = false, "alibi"_a = false,
            nb::kw_only(), "cache_dtype"_a = nb::none(), "float8_queries"_a = false,
-           "latent"_a = false, "paged"_a = false, "batch_invariant"_a = false, "backward"_a = false)
+           "latent"_a = false, "paged"_a = false, "batch_invariant"_a = false, "quantize"_a = false,
+           "backward"_a = false)
       .def_ro("dtype", &LayerKind::dtype)
       .def_ro("head_dim", &LayerKind::head_dim)
       .def_ro("value_dim", &LayerKind::value_dim)
@@ -125,6 +126,7 @@ void bind_warm(nb::module_& module) {
       .def_ro("latent", &LayerKind::latent)
       .def_ro("paged", &LayerKind::paged)
       .def_ro("batch_invariant", &LayerKind::batch_invariant)
+      .def_ro("quantize", &LayerKind::quantize)
       .def_rw("backward", &LayerKind::backward);
   nb::class_<WarmedKernel>(module, "WarmedKernel")
       .def_ro("name", &WarmedKernel::name)

@@ -61,6 +61,7 @@ def attention(
     total_seqused_k: Array | None = None,
     qv: Array | None = None,
     batch_invariant: bool = False,
+    quantize: bool = False,
     max_seqlen_q: int | None = None,
     plan: Array | None = None,
     sm_margin: int = 0,
@@ -109,6 +110,7 @@ def attention(
         total_seqused_k: (batch). Each sequence's keys over all ranks.
         qv: Shaped like the result. Adds `qv @ v.T` to `q @ k.T`, for multi-head latent attention.
         batch_invariant: Make a row's bits depend on its own query and keys alone.
+        quantize: The fast mode, which is lossy: Hopper multiplies 16-bit prompts in 8 bits.
         max_seqlen_q: A hint that no packed sequence has more queries. A wrong one costs only time.
         plan: What `onepass.plan` gave for these lengths and pages.
         sm_margin: How many of a GPU's multiprocessors to leave free, for another stream's work.
@@ -132,7 +134,7 @@ def attention(
     )  # fmt: skip
     settings = (
         causal, align, window, chunk, scale, softcap, sm_margin, cp_world_size, cp_rank,
-        batch_invariant, max_seqlen_q,
+        batch_invariant, quantize, max_seqlen_q,
     )  # fmt: skip
     adapter = adapter_of("q", q)
     if out is _PLAN_ONLY:

@@ -51,7 +51,7 @@ def attention(
             seqused_k, page_table, batch_indices, left_padding, q_descale, k_descale, v_descale,
             k_scale, v_scale, total_seqused_k and plan.
         settings: causal, align, window, chunk, scale, softcap, sm_margin, cp_world_size, cp_rank,
-            batch_invariant and max_seqlen_q.
+            batch_invariant, quantize and max_seqlen_q.
     """
 
 def plan(
@@ -159,6 +159,7 @@ class LayerKind:
     latent: bool
     paged: bool
     batch_invariant: bool
+    quantize: bool
     backward: bool
     def __init__(
         self,
@@ -173,6 +174,7 @@ class LayerKind:
         latent: bool = False,
         paged: bool = False,
         batch_invariant: bool = False,
+        quantize: bool = False,
         backward: bool = False,
     ) -> None: ...
 

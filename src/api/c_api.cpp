@@ -68,6 +68,7 @@ Problem problem_from(const onepass_problem* problem) {
           .alibi_slopes = optional_from(problem->alibi_slopes),
           .sinks = optional_from(problem->sinks),
           .batch_invariant = problem->batch_invariant,
+          .quantize = problem->quantize,
           .max_seqlen_q = problem->max_seqlen_q,
           .plan = optional_from(problem->plan)};
 }

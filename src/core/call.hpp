@@ -12,6 +12,7 @@
 #include "core/portable/views.hpp"
 #include "core/portable/visibility.hpp"
 #include "onepass/problem.hpp"
+#include "onepass/system.hpp"
 
 namespace onepass {
 
@@ -78,5 +79,8 @@ struct Call {
 /// Throws `Error`, naming the argument and the rule, unless the problem is well formed. Lengths are
 /// read and checked too if they are on the CPU.
 Call validate(const Problem& problem);
+
+/// Throws `Error`, naming the obstacle, unless the fast mode can serve such a layer.
+void require_quantizable(const LayerKind& layer);
 
 }  // namespace onepass

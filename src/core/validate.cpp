@@ -16,6 +16,8 @@ namespace {
 
 using axis::kDims, axis::kHeads;
 
+constexpr int kMaxQuantizedHeadDim = 256;
+
 /// In values, of which an element may hold several.
 int head_size(const Argument& tensor) {
   const std::int64_t elements = tensor.size(kDims);
@@ -77,6 +79,18 @@ bool may_share_prefixes(const Call& call) {
          !call.batch_invariant;
 }
 
+void require_fast_mode(const Call& call) {
+  require_quantizable({.dtype = call.query_dtype,
+                       .head_dim = call.head_dim,
+                       .value_dim = call.value_dim,
+                       .cache_dtype = call.key_dtype,
+                       .latent = call.qv.data != nullptr,
+                       .batch_invariant = call.batch_invariant});
+  if (call.device.kind != DeviceKind::kCuda) {
+    fail(ErrorCode::kUnsupported, "quantize needs a Hopper GPU: no other device has the fast mode");
+  }
+}
+
 class Validator {
  public:
   explicit Validator(const Problem& problem)
@@ -127,6 +141,7 @@ class Validator {
               .quantize = problem_.quantize,
               .max_seqlen_q = static_cast<int>(lesser<Offset>(problem_.max_seqlen_q, kMaxTokens))};
     add_variants(call, problem_, input_);
+    if (call.quantize) require_fast_mode(call);
     if (plan_) {
       call.plan = plan_words(*plan_, batch.size);
       call.may_share_prefixes = may_share_prefixes(call);
@@ -228,6 +243,20 @@ class Validator {
 };
 
 }  // namespace
+
+void require_quantizable(const LayerKind& layer) {
+  require(layer.dtype == DType::kFloat16 || layer.dtype == DType::kBFloat16,
+          "quantize needs q in float16 or bfloat16, but it is ", layer.dtype);
+  const DType cache = layer.cache_dtype.value_or(layer.dtype);
+  require(cache == layer.dtype, "quantize needs k and v in ", layer.dtype, ", but they are ",
+          cache);
+  require(!layer.latent, "quantize cannot be used with qv");
+  const int head_size = greater(layer.head_dim, layer.value_dim);
+  require(head_size <= kMaxQuantizedHeadDim, "quantize needs head sizes of at most ",
+          kMaxQuantizedHeadDim, ", not ", head_size);
+  require(!layer.batch_invariant,
+          "quantize cannot be used with batch_invariant: its scales depend on neighbouring keys");
+}
 
 Call validate(const Problem& problem) { return Validator(problem).call(); }
 

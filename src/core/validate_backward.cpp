@@ -11,7 +11,7 @@
 namespace onepass {
 namespace {
 
-/// These belong to a KV cache, which has no gradients.
+/// These belong to inference.
 void refuse_serving_features(const Problem& problem) {
   const Quantization& scales = problem.quantization;
   const std::pair<const char*, bool> features[] = {
@@ -31,6 +31,7 @@ void refuse_serving_features(const Problem& problem) {
       {"qv", problem.qv.has_value()},
       {"bias_factors", problem.bias_factors.has_value()},
       {"plan", problem.plan.has_value()},
+      {"quantize", problem.quantize},
   };
   for (const auto& [name, is_used] : features) {
     if (is_used) fail(ErrorCode::kUnsupported, "a call with ", name, " has no backward pass");

@@ -275,7 +275,7 @@ void backward(Gpu& gpu, const BackwardCall& call, const Execution& execution) {
 
 std::vector<KernelSource> backward_kernels(const LayerKind& layer,
                                            const Architecture& architecture) {
-  const bool only_serves = layer.paged || layer.latent || layer.cache_dtype;
+  const bool only_serves = layer.paged || layer.latent || layer.cache_dtype || layer.quantize;
   if (only_serves || greater(layer.head_dim, layer.value_dim) > kMaxBackwardHeadDim) return {};
   std::vector<KernelSource> kernels{deltas_source(layer.dtype), sinks_source()};
   for (const BackwardConfig& config : backward_configs(layer, architecture)) {

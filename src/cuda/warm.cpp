@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/call.hpp"
 #include "core/errors.hpp"
 #include "cuda/architecture.hpp"
 #include "cuda/backward.hpp"
@@ -38,6 +39,7 @@ void validate(const LayerKind& layer) {
     require(size >= 1 && size <= kMaxHeadDim, name, " (", size, ") must be from 1 to ",
             kMaxHeadDim);
   }
+  if (layer.quantize) require_quantizable(layer);
 }
 
 std::vector<KernelSource> distinct_kernels(std::span<const LayerKind> layers,

@@ -70,7 +70,7 @@ class Options:
 def _forward(q: Tensor, k: Tensor, v: Tensor, options: Options, return_lse: bool) -> Any:
     pages, scales_and_plan = (None,) * 3, (None,) * 4
     metadata = (*options.lengths(), *pages, *options.descales(), *scales_and_plan)
-    settings = (*options.scoring(), 1, 0, False, options.max_seqlen_q)
+    settings = (*options.scoring(), 1, 0, False, False, options.max_seqlen_q)
     return _native.attention(
         _FRAMEWORK, q, k, v, options.qv, None, None, metadata, settings, None, None, return_lse
     )

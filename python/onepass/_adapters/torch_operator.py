@@ -20,7 +20,7 @@ _OPTIONS = (
     "Tensor? qv, Tensor? alibi_slopes, Tensor? sinks, "
     "bool causal, str align, SymInt? left, SymInt? right, SymInt? chunk, float? scale, "
     "float? softcap, SymInt sm_margin, SymInt cp_world_size, SymInt cp_rank, "
-    f"bool batch_invariant, SymInt? max_seqlen_q, {FLAT_SCHEMA}"
+    f"bool batch_invariant, bool quantize, SymInt? max_seqlen_q, {FLAT_SCHEMA}"
 )
 
 

@@ -16,7 +16,7 @@ _SERVING_METADATA = (
     "k_scale", "v_scale", "total_seqused_k", "plan",
 )  # fmt: skip
 METADATA = LENGTHS + len(_SERVING_METADATA)
-_CP_WORLD_SIZE = 7  # Its place in the settings.
+_CP_WORLD_SIZE, _QUANTIZE = 7, 10  # Their places in the settings.
 _DIFFERENTIABLE = ("q", "k", "v", "sinks", "bias")
 
 
@@ -58,6 +58,8 @@ def needs_gradients(
     obstacle = "out" if out is not None else _serving_feature(k, qv, metadata, settings)
     if any(isinstance(x, Tensor) and x.ndim > 0 and x.shape[-1] > MAX_HEAD_SIZE for x in (q, v)):
         obstacle = f"a head size above {MAX_HEAD_SIZE}"
+    if settings[_QUANTIZE]:
+        obstacle = "quantize"
     if obstacle is not None:
         raise NotImplementedError(
             f"{trainable[0]} requires grad, but a call with {obstacle} has no backward pass: "

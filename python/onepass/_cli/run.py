@@ -14,7 +14,7 @@ from onepass._cli.devices import usable_devices
 
 SCORE_ARRAYS = ("alibi_slopes", "sinks")
 OPTIONAL_ARRAYS = (*SCORE_ARRAYS, "cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k")
-OPTIONS = ("causal", "align", "window", "chunk", "scale", "softcap")
+OPTIONS = ("causal", "align", "window", "chunk", "scale", "softcap", "quantize")
 HEADS_FIRST_HINT = "if heads come before tokens in these files, add --heads-first"
 
 
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chunk", type=int)
     add("--scale", type=float)
     add("--softcap", type=float)
+    add("--quantize", action="store_true", help="the fast mode, which is lossy")
     for name in OPTIONAL_ARRAYS:
         add("--" + name.replace("_", "-"), type=Path, metavar="FILE")
 

@@ -3,6 +3,7 @@
 import argparse
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import onepass
 from onepass import DType, LayerKind
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cache-dtype", nargs="+", choices=CACHE_DTYPES, default=[], help="also narrow caches")
     add("--float8-queries", action="store_true", help="also float8 queries over a float8 cache")
     add("--batch-invariant", action="store_true", help="that mode instead of the default")
+    add("--quantize", action="store_true", help="also the fast mode")
     add = parser.add_argument_group("without --config").add_argument
     add("--head-dim", nargs="+", type=int, metavar="N", help="default: 64 128")
     add("--value-dim", type=int, metavar="N", help="v's head size, if it differs")
@@ -49,10 +51,13 @@ def _model_layers(arguments: argparse.Namespace) -> list[LayerKind]:
 
 def chosen_layers(arguments: argparse.Namespace) -> list[LayerKind]:
     """Each of the model's layers, in each way that it may be served."""
-    caches = [(dtype, False) for dtype in (None, *map(CACHE_DTYPES.get, arguments.cache_dtype))]
+    formats: list[dict[str, Any]] = [{}]
+    formats += [{"cache_dtype": CACHE_DTYPES[name]} for name in arguments.cache_dtype]
     if arguments.float8_queries:
-        caches.append((DType.float8_e4m3fn, True))
-    ways = product(_model_layers(arguments), arguments.layout, caches)
+        formats.append({"cache_dtype": DType.float8_e4m3fn, "float8_queries": True})
+    if arguments.quantize:
+        formats.append({"quantize": True})
+    ways = product(_model_layers(arguments), arguments.layout, formats)
     return [
         LayerKind(
             layer.dtype,
@@ -60,13 +65,12 @@ def chosen_layers(arguments: argparse.Namespace) -> list[LayerKind]:
             layer.value_dim,
             layer.softcap,
             layer.alibi,
-            cache_dtype=cache_dtype,
-            float8_queries=float8_queries,
             latent=layer.latent,
             paged=layout == "paged",
             batch_invariant=arguments.batch_invariant,
+            **options,
         )
-        for layer, layout, (cache_dtype, float8_queries) in ways
+        for layer, layout, options in ways
     ]
 
 
