@@ -63,7 +63,8 @@ struct Prefix {
   std::vector<int> sequences;
 };
 
-enum class Descales : int { kNone, kPerHead, kScalar };
+/// `kSigned` ones are for each head too, and may be negative or zero.
+enum class Descales : int { kNone, kPerHead, kScalar, kSigned };
 
 /// What makes the keys a cache. Entries and pages come in a shuffled order, with some to spare.
 struct Cache {
@@ -139,6 +140,7 @@ struct Case {
   /// Each sequence is then run again alone, and cut into chunks, and must give the same bits. The
   /// queries must be packed, with no padding.
   bool batch_invariant = false;
+  bool quantize = false;
   int max_seqlen_q = 0;
 
   std::optional<float> scale;
@@ -208,6 +210,7 @@ void add_extreme_cases(Cases& cases);
 void add_random_cases(Cases& cases);
 void add_backward_cases(Cases& cases);
 void add_variant_cases(Cases& cases);
+void add_eight_bit_cases(Cases& cases);
 // The names of the other cases with a cache start with "serving/".
 void add_cache_cases(Cases& cases);
 void add_serving_cases(Cases& cases);

@@ -2,13 +2,16 @@
 // - twice the greatest error of plain attention in the input type, plus a rounding term;
 // - the most that float32 scores and weights rounded to the input type can explain. This keeps the
 //   test sharp where plain attention is itself far off, as it is for large scores.
-// LSE must be as accurate as float32 scores allow.
+// LSE must be as accurate as float32 scores allow. A prompt that is multiplied in eight bits is
+// held to the rounding term and to what `EightBitError` explains.
 #include "conformance/compare.hpp"
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <vector>
 
+#include "conformance/eight_bit_error.hpp"
 #include "conformance/faults.hpp"
 #include "conformance/reference.hpp"
 
@@ -23,6 +26,7 @@ struct Finding : Location {
   double explicable = 0;
   double underflow = 0;
   double lse_bound = 0;
+  std::optional<double> eight_bit_bound;
 };
 
 class Comparison {
@@ -44,7 +48,8 @@ class Comparison {
     Faults out;
     Faults lse;
     for (const Finding& row : rows_) {
-      const double bound = std::min(2 * plain_error_ + row.rounding, row.explicable);
+      const double bound =
+          row.eight_bit_bound.value_or(std::min(2 * plain_error_ + row.rounding, row.explicable));
       const double least = row.sequence < 0 ? 0 : row.underflow;
       out.check(row, row.out, strictness_.exact ? least : bound + least);
       lse.check(row, row.lse, row.lse_bound);
@@ -55,6 +60,8 @@ class Comparison {
  private:
   using Reference = PlainAttention<Float64>;
 
+  static constexpr Index kDecodeRows = 64;  ///< Queries times the heads that share a KV head.
+
   struct KeySize {
     double key_norm;
     double largest_value;
@@ -63,7 +70,13 @@ class Comparison {
   void examine(Index sequence, Index kv_head) {
     const Operands operands(problem_, sequence, kv_head);
     Reference reference(operands, {});
-    PlainAttention<InputPrecision> plain(operands, {problem_.out.dtype});
+    std::optional<EightBitError> eight_bits;
+    std::optional<PlainAttention<InputPrecision>> plain;
+    if (is_in_eight_bits(operands)) {
+      eight_bits.emplace(operands);
+    } else {
+      plain.emplace(operands, InputPrecision{problem_.out.dtype});
+    }
     std::vector<KeySize> keys(operands.keys().length);
     for (Index key = operands.first_seen_key(); key < std::ssize(keys); ++key) {
       const auto [k, v] = operands.key(key);
@@ -74,15 +87,28 @@ class Comparison {
     for (Index token = 0; token < operands.queries().length; ++token) {
       for (Index head = kv_head * group; head < (kv_head + 1) * group; ++head) {
         const Reference::Row& expected = reference.attend(token, head);
-        const std::vector<float>& plain_out = plain.attend(token, head).out;
-        for (std::size_t dim = 0; dim < plain_out.size(); ++dim) {
-          plain_error_ = std::max(plain_error_, std::abs(plain_out[dim] - expected.out[dim]));
-        }
+        if (plain) note_plain_error(plain->attend(token, head).out, expected.out);
         Finding& row = measure(operands.queries().place(token, head), expected);
         row.sequence = sequence;
         row.token = token;
-        allow(row, expected, magnitude_of(operands.query(token, head)).norm, keys);
+        allow(row, expected, magnitude_of(operands.query(token, head)).norm, keys, eight_bits);
       }
+    }
+  }
+
+  /// A sequence that decodes from pages is promised the usual accuracy in every mode.
+  [[nodiscard]] bool is_in_eight_bits(const SequenceLayout& sequence) const {
+    if (!strictness_.multiplies_in_eight_bits) return false;
+    if (problem_.q.dtype != DType::kFloat8 && !problem_.quantize) return false;
+    const Index queries = problem_.cu_seqlens_q ? sequence.queries().length : tokens_of(problem_.q);
+    const bool is_short = queries * heads_of(problem_.q) <= kDecodeRows * heads_of(problem_.k);
+    return !is_short || !problem_.cache.page_table || problem_.batch_invariant ||
+           problem_.dropout.rate > 0;
+  }
+
+  void note_plain_error(const std::vector<float>& plain, const std::vector<double>& expected) {
+    for (std::size_t dim = 0; dim < plain.size(); ++dim) {
+      plain_error_ = std::max(plain_error_, std::abs(plain[dim] - expected[dim]));
     }
   }
 
@@ -94,7 +120,7 @@ class Comparison {
       if (rows_[index].sequence >= 0) continue;
       const Place place{index / heads / tokens, index / heads % tokens, index % heads};
       expected.lse = sink_of(problem_, place.head);
-      allow(measure(place, expected), expected, 0, {});
+      allow(measure(place, expected), expected, 0, {}, {});
     }
   }
 
@@ -116,7 +142,8 @@ class Comparison {
   }
 
   void allow(Finding& row, const Reference::Row& expected, double query_norm,
-             const std::vector<KeySize>& keys) const {
+             const std::vector<KeySize>& keys,
+             const std::optional<EightBitError>& eight_bits) const {
     const double scale = std::abs(scale_of(problem_));
     // Each of these is weighted by the keys' probabilities.
     double score_error = 0;
@@ -147,6 +174,11 @@ class Comparison {
     row.underflow = underflow(problem_.out.dtype) * (1 + scaled_weight_underflows(expected));
     if (std::isfinite(expected.lse)) {
       row.lse_bound = score_error + kSumError * (8 + std::abs(expected.lse) / 2);
+    }
+    if (eight_bits) {
+      const EightBitError::Bounds added = eight_bits->of(expected, query_norm);
+      row.eight_bit_bound = row.rounding + added.out;
+      row.lse_bound += added.lse;
     }
   }
 

@@ -12,6 +12,8 @@ struct Strictness {
   bool exact = false;
   /// The relative error of the device's tanh, which scores under a softcap inherit.
   double tanh_error = 0x1p-21;
+  /// The device does so for prompts with float8 queries, and in the fast mode.
+  bool multiplies_in_eight_bits = false;
 };
 
 /// Checks every row of `out` and `lse`, padding included, against float64. The problem must be in

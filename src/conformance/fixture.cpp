@@ -60,7 +60,7 @@ struct Filler {
     if (scales) return store_integers(row, place, scale_at(*scales, place));
     const auto descale = static_cast<float>(descale_of(descales, at.sequence, kv_head));
     for (Index dim = 0; dim < std::ssize(row); ++dim) {
-      store(tensor, offset_of(tensor, place, dim), row[dim] / descale);
+      store(tensor, offset_of(tensor, place, dim), descale == 0 ? row[dim] : row[dim] / descale);
     }
   }
 
@@ -99,6 +99,7 @@ struct Filler {
 Fixture::Fixture(const Case& description) : case_(description), random_(seed_of(description.name)) {
   problem.mask = case_.mask;
   problem.batch_invariant = case_.batch_invariant;
+  problem.quantize = case_.quantize;
   problem.max_seqlen_q = case_.max_seqlen_q;
   const Placement placement = place_keys();
   add_inputs(placement.slots);

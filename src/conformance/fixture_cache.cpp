@@ -147,8 +147,9 @@ void Fixture::add_quantization() {
                                {kBatch, kDim});
     if (cache.descales == Descales::kScalar) numbers.strides = {};
     for_each_offset(numbers, [&](Index offset) {
+      const int sign = cache.descales == Descales::kSigned ? random_.pick({1, 1, -1, -1, 0}) : 1;
       write_float(numbers.data, numbers.dtype, offset,
-                  static_cast<float>(random_.between(100, 300)) * 1e-4F);
+                  static_cast<float>(sign * random_.between(100, 300)) * 1e-4F);
     });
     return numbers;
   };

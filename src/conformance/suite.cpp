@@ -68,7 +68,10 @@ class Trial {
     if (!case_.has_bad_indices() && !case_.variant.garbage_tiles &&
         case_.plan != Planning::kStale && case_.plan != Planning::kGarbage) {
       Strictness strictness{.exact = case_.exact};
-      if (device_.kind == DeviceKind::kCuda) strictness.tanh_error = 0x1p-11;  // tanh.approx
+      if (device_.kind == DeviceKind::kCuda) {
+        strictness.tanh_error = 0x1p-11;  // tanh.approx
+        strictness.multiplies_in_eight_bits = true;
+      }
       faults += fixture_.backward ? compare_gradients(*fixture_.backward, strictness)
                                   : compare(fixture_.problem, strictness);
       const Snapshot first_run = fixture_.buffers;
@@ -268,6 +271,7 @@ Cases collect_cases() {
   add_block_cases(cases);
   add_backward_cases(cases);
   add_variant_cases(cases);
+  add_eight_bit_cases(cases);
   return cases;
 }
 

@@ -56,7 +56,9 @@ bool is_beyond_cuda(const Case& description) {
          (cache && (!is_narrow(*cache) || is_wide || description.latent));
 }
 
-bool is_beyond_cpu(const Case& description) { return description.variant.has_function(); }
+bool is_beyond_cpu(const Case& description) {
+  return description.quantize || description.variant.has_function();
+}
 
 using EveryDevice = testing::TestWithParam<Target>;
 
@@ -67,7 +69,8 @@ TEST_P(EveryDevice, PassesTheConformanceSuite) {
   for (const Case& description : all_cases()) {
     // These test how work is shared, which is the same for every instruction set, and are slow.
     const bool is_large = description.name.starts_with("backward/long/") ||
-                          description.name.starts_with("backward/many_items/");
+                          description.name.starts_with("backward/many_items/") ||
+                          description.name.starts_with("eight_bit/");
     if (is_large && target.device == Device{} && target.backend != &cpu::backend()) continue;
     const bool is_served =
         testing::Value(dtypes, testing::Contains(description.dtype)) &&
@@ -96,7 +99,7 @@ TEST(Suite, NeedsFewKindsOfGpuKernel) {
   std::set<Kind> others;
   for (const Case& each : all_cases()) {
     if (each.dtype == DType::kFloat32 || each.backward || is_beyond_cuda(each)) continue;
-    if (each.name.starts_with("variant/")) continue;
+    if (each.name.starts_with("variant/") || each.name.starts_with("eight_bit/")) continue;
     (each.name.starts_with("serving/") ? serving : others)
         .emplace(each.dtype, each.cache.dtype, each.cache.float8_queries, each.head_dim,
                  each.value_dim, each.softcap > 0, each.alibi != Slopes::kNone, each.latent,
