@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from bench import backward, capture, overheads, timing, workloads
 from bench.contenders import (
+    FAST,
     INVARIANT,
     ORDERED_FA3,
     OURS,
@@ -47,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--real", nargs="?", const="", metavar="FILE",
         help="also run a real model's layers, from FILE or captured now")  # fmt: skip
     add("--batch-invariant", action="store_true", help="also time onepass in that mode")
+    add("--quantize", action="store_true", help="also time the fast mode, on 16-bit rows")
     add("--skip", nargs="+", default=[], choices=["rows", "host", "plan", "first-call"])
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON, by default to stdout")
     return parser
@@ -105,11 +107,10 @@ def run(arguments: argparse.Namespace) -> Report:
         ("sustained", held, report.sustained, timing.sustained),
     ):
         for workload in _progress(selection, title):
-            if workload.missing_features:
-                report.not_supported[workload.name] = workload.missing_features
-            else:
-                racing = (contenders | planless) if workload.page else contenders
-                results.append(measure(workload, racing, device, timer, checker))
+            racing = (contenders | planless) if workload.page else contenders
+            if arguments.quantize and workload.quantizable and not arguments.backward:
+                racing = racing | {FAST: partial(ours, quantize=True)}
+            results.append(measure(workload, racing, device, timer, checker))
     if report.rows and "fa3" in peers and "fa3" not in contenders:
         report.notes.append(add_recorded_fa3(report.rows, report.device_name, arguments.backward))
     if arguments.backward:

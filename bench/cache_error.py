@@ -10,11 +10,10 @@ from torch import Tensor
 import onepass
 from bench.capture import capture, load
 from bench.inputs import Inputs
-from bench.narrow import widened
+from bench.narrow import LARGEST_FLOAT8, widened
 from bench.reference import plain_attention
 
 FORMATS = {"float8": torch.float8_e4m3fn, "int8": torch.int8, "int4": torch.uint8}
-LARGEST_FLOAT8 = 448
 
 
 def through_cache(k: Tensor, v: Tensor, dtype: torch.dtype) -> list[Tensor]:

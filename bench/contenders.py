@@ -21,7 +21,8 @@ Contender = Callable[[Workload], Call]
 OURS = "onepass"
 PLANLESS = "planless"
 INVARIANT = "invariant"
-OUR_MODES = (OURS, PLANLESS, INVARIANT)
+FAST = "fast"
+OUR_MODES = (OURS, PLANLESS, INVARIANT, FAST)
 PEERS = {"cpu": ["sdpa"], "cuda": ["cudnn", "fa2", "fa3", "fa4"]}
 ORDERED_FA3 = "fa3-det"  # It joins fa3 in the backward pass.
 
@@ -39,7 +40,7 @@ class Planned:
 
 
 def _our_call(
-    operation: Callable[..., Tensor], workload: Workload, batch_invariant: bool = False
+    operation: Callable[..., Tensor], workload: Workload, **modes: bool
 ) -> Callable[..., Tensor]:
     """`onepass.attention` or `onepass.plan`, which take the same arguments."""
     window = None if workload.window is None else (workload.window, None)
@@ -62,8 +63,8 @@ def _our_call(
             k_scale=inputs.k_scale,
             v_scale=inputs.v_scale,
             qv=inputs.qv,
-            batch_invariant=batch_invariant,
             max_seqlen_q=max_seqlen_q,
+            **modes,
             **options,
         )
 
@@ -74,12 +75,12 @@ def our_plan(workload: Workload) -> Call:
     return _our_call(onepass.plan, workload)
 
 
-def ours(workload: Workload, planned: bool = True, batch_invariant: bool = False) -> Call:
+def ours(workload: Workload, planned: bool = True, **modes: bool) -> Call:
     """Only a paged workload has a plan."""
-    attend = _our_call(onepass.attention, workload, batch_invariant)
+    attend = _our_call(onepass.attention, workload, **modes)
     if not (planned and workload.page):
         return attend
-    make_plan = _our_call(onepass.plan, workload, batch_invariant)
+    make_plan = _our_call(onepass.plan, workload, **modes)
     return Planned(make_plan, lambda inputs, plan: attend(inputs, plan=plan))
 
 
@@ -125,7 +126,7 @@ def sdpa(backend: SDPBackend, workload: Workload) -> Call:
 
 
 def flash_attention_2(workload: Workload) -> Call:
-    """PyTorch's copy, whose own operator takes the packed batches and windows that SDPA does not."""
+    """PyTorch's copy, whose operator takes the packed batches and windows that SDPA does not."""
     if workload.page or workload.float8 or not (workload.ragged or workload.window is not None):
         return sdpa(SDPBackend.FLASH_ATTENTION, workload)
 
@@ -211,6 +212,8 @@ def flash_attention(module_name: str, unbounded: int | None, **modes: bool) -> C
 
         def call(inputs: Inputs) -> Tensor:
             options = {"causal": workload.causal, "window_size": (left, unbounded), **modes}
+            if inputs.descale is not None:
+                options |= {f"{name}_descale": inputs.descale for name in "qkv"}
             packing = {
                 "cu_seqlens_q": inputs.cu_seqlens_q,
                 "cu_seqlens_k": inputs.cu_seqlens_k,

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+LARGEST_FLOAT8 = 448
+
 LARGEST = {"int8": 127, "int4": 7}
 
 
@@ -21,3 +23,15 @@ def widened(stored: Tensor) -> Tensor:
         pairs = stored.view(torch.int8)
         stored = torch.stack([pairs << 4 >> 4, pairs >> 4], dim=-1).flatten(-2)
     return stored.double()
+
+
+def per_tensor_float8(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The values in float8, and their one descale."""
+    descale = values.abs().max().float() / LARGEST_FLOAT8
+    return (values.float() / descale).to(torch.float8_e4m3fn), descale
+
+
+def through_per_tensor_float8(values: Tensor) -> Tensor:
+    """What they then stand for, in float32."""
+    stored, descale = per_tensor_float8(values)
+    return stored.float() * descale

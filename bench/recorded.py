@@ -11,12 +11,13 @@ from pathlib import Path
 
 from bench import workloads
 from bench.backward import backward_rows
-from bench.contenders import ORDERED_FA3
-from bench.rows import Row
+from bench.contenders import ORDERED_FA3, load_peer
+from bench.rows import Row, measure
 
 RECORDS = Path(__file__).with_name("recorded_h100.csv")
 BACKWARD_RECORDS = Path(__file__).with_name("recorded_h100_backward.csv")
 CUDNN_TOLERANCE = 0.05
+YARDSTICK = "d128-s4096-full"  # cuDNN runs this if it can run none of the chosen rows.
 
 
 def add_recorded_fa3(rows: Sequence[Row], device_name: str, backward: bool = False) -> str:
@@ -29,9 +30,13 @@ def add_recorded_fa3(rows: Sequence[Row], device_name: str, backward: bool = Fal
     if backward:
         standard = backward_rows(standard)
     matched = [(row, records[row.workload.name]) for row in rows if row.workload in standard]
+    compared = matched
+    if matched and not backward and not any(record["cudnn_us"] for _, record in matched):
+        workload = next(each for each in standard if each.name == YARDSTICK)
+        compared = [(measure(workload, {"cudnn": load_peer("cudnn")}, "cuda"), records[YARDSTICK])]
     drifts = [
         abs(row.times_us["cudnn"] / float(record["cudnn_us"]) - 1)
-        for row, record in matched
+        for row, record in compared
         if record["cudnn_us"] and "cudnn" in row.times_us
     ]
     if not drifts:

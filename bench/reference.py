@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bench.inputs import Inputs
+from bench.narrow import through_per_tensor_float8
 from bench.workloads import Workload
 
 
@@ -107,10 +108,17 @@ class SampledCheck:
     """The accuracy rule on some rows, in all heads, of a few sequences.
 
     Each sequence is held to its own error: that of a prompt's first rows would hide any fault in
-    a long decode, whose values are far smaller.
+    a long decode, whose values are far smaller. For the fast mode, `quantize` makes the plain
+    attention that of per-tensor float8.
     """
 
-    def __init__(self, workload: Workload, inputs: Inputs, rows_per_sequence: int = 48) -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        inputs: Inputs,
+        rows_per_sequence: int = 48,
+        quantize: bool = False,
+    ) -> None:
         lengths = workload.query_lengths
         generator = torch.Generator().manual_seed(0)
         longest = (each.index(max(each)) for each in (lengths, workload.key_lengths))
@@ -123,9 +131,17 @@ class SampledCheck:
                 plain_attention, rows=rows, causal=workload.causal, window=(workload.window, None)
             )
             real = inputs.sequence(workload, index)
-            rounded = (x.to(workload.out_dtype) for x in real)
-            exact, plain = attend(*real)[0], attend(*rounded, float8_weights=workload.float8)[0]
-            self._samples.append((rows + sum(lengths[:index]), Expected.of(exact, plain)))
+            rounded = (
+                (through_per_tensor_float8(x) if quantize else x).to(workload.out_dtype)
+                for x in real
+            )
+            exact = attend(*real)[0]
+            plain = attend(*rounded, float8_weights=workload.float8 or quantize)[0]
+            rows = rows + sum(lengths[:index])
+            # In eight bits, a prompt's first rows would hide faults in its later ones too.
+            part = 1 if quantize else len(rows)
+            for each in zip(rows.split(part), exact.split(part), plain.split(part), strict=True):
+                self._samples.append((each[0], Expected.of(*each[1:])))
 
     def worst(self, out: Tensor) -> tuple[Expected, Tensor]:
         """The first wrong sample of `out`, or else the one nearest to its limit."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import onepass
-from bench.contenders import INVARIANT, ORDERED_FA3, OUR_MODES, OURS, PLANLESS
+from bench.contenders import FAST, INVARIANT, ORDERED_FA3, OUR_MODES, OURS, PLANLESS
 from bench.overheads import PLANNED_SEQUENCES
 from bench.real import LayerResult
 from bench.rows import Row, compared_with, group_means, group_ratios
@@ -22,7 +22,6 @@ class Report:
     versions: dict[str, str]
     notes: list[str] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
-    not_supported: dict[str, list[str]] = field(default_factory=dict)
     sustained: list[Row] = field(default_factory=list)
     real_layers: list[LayerResult] = field(default_factory=list)
     host_us: dict[str, float] = field(default_factory=dict)
@@ -55,6 +54,7 @@ class Report:
         for group, mean in group_means(compared_with(ORDERED_FA3, self.rows)).items():
             lines.append(f"{group}: {mean:.3f}x FlashAttention-3's deterministic mode")
         lines += _mode_costs(self.rows)
+        lines += [_fast_mode_gains(row) for row in self.rows if FAST in row.times_us]
         if self.sustained:
             lines += ["", *self._table("sustained, microseconds", self.sustained)]
         if self.real_layers:
@@ -111,8 +111,6 @@ class Report:
         for row in self.rows + self.sustained:
             for name, reason in row.left_out.items():
                 by_reason.setdefault(f"{name} left out ({reason})", []).append(row.workload.name)
-        for name, features in self.not_supported.items():
-            by_reason.setdefault(f"not supported yet ({', '.join(features)})", []).append(name)
         return [f"{reason}: {', '.join(names)}" for reason, names in by_reason.items()]
 
 
@@ -134,6 +132,12 @@ def _mode_costs(rows: Sequence[Row]) -> list[str]:
         f"{group}, {mode}: {statistics.geometric_mean(each):.3f}x our time (worst {max(each):.3f})"
         for (group, mode), each in costs.items()
     ]
+
+
+def _fast_mode_gains(row: Row) -> str:
+    others = ((name, time) for name, time in row.times_us.items() if name != FAST)
+    gains = ", ".join(f"{time / row.times_us[FAST]:.3f}x {name}" for name, time in others)
+    return f"{row.workload.name}, the fast mode's speed: {gains}"
 
 
 def _real_table(layers: Sequence[LayerResult]) -> list[str]:

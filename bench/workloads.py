@@ -73,9 +73,9 @@ class Workload:
         return self.dim + self.dim_v * self.latent
 
     @property
-    def missing_features(self) -> list[str]:
-        """What the workload needs that onepass does not have yet."""
-        return ["float8 prefill"] if self.float8 and self.page is None else []
+    def quantizable(self) -> bool:
+        is_narrow = self.float8 or self.cache_dtype is not None
+        return not (is_narrow or self.latent) and max(self.dim, self.dim_v) <= 256
 
     @property
     def flops(self) -> int:

@@ -71,7 +71,7 @@ def test_a_whole_run(device, tiny, tmp_path, capsys):
     assert main([*command.split(), "--sustained", "dense", "--skip", "first-call"]) == 0
 
     report = json.loads(results.read_text())
-    dense, ragged, paged = report["rows"]
+    dense, ragged, paged, float8 = report["rows"]
     assert dense["ratio"] == dense["times_us"][peer] / dense["times_us"][OURS]
     assert set(paged["times_us"]) == {OURS, PLANLESS, peer}
     assert (paged["fastest_peer"], list(paged["plan_us"])) == (peer, [OURS])
@@ -79,11 +79,11 @@ def test_a_whole_run(device, tiny, tmp_path, capsys):
     assert report["group_means"] == {"tiny": pytest.approx(mean)}
     assert (list(ragged["times_us"]), ragged["ratio"]) == ([OURS], None)
     assert ragged["left_out"] == {peer: "SDPA takes no packed batch"}
+    assert list(float8["times_us"]) == [OURS]
     assert [row["name"] for row in report["sustained"]] == ["dense"]
     assert set(report["host_us"]) == {OURS, "paged decode", "sdpa"}
     assert len(report["plan_us"]) == 2
     printed = capsys.readouterr().out
-    assert "not supported yet (float8 prefill): fp8" in printed
     assert "2 of 2 layers accurate" in printed
 
 
