@@ -103,6 +103,7 @@ TEST(Backward, RefusesBadInputByName) {
       {"with a world_size other than 1", [](P& p) { p.forward.interleave.world_size = 2; }},
       {"with total_seqused_k", [](P& p) { p.forward.interleave.total_seqused_k = Tensor{}; }},
       {"with qv", [](P& p) { p.forward.qv = p.forward.out; }},
+      {"with quantize", [](P& p) { p.forward.quantize = true; }},
       {"with plan", [](P& p) { p.forward.plan = Tensor{}; }},
       {"the head size (257) must be at most 256",
        [](P& p) {

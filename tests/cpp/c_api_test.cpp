@@ -156,6 +156,15 @@ TEST(CApi, PassesOnBatchInvariance) {
   }
 }
 
+TEST(CApi, PassesOnTheFastMode) {
+  const Case description;
+  const Fixture fixture(description);
+  onepass_problem problem = tensors_to_c(fixture.problem);
+  problem.quantize = true;
+  EXPECT_EQ(onepass_attention(&problem, nullptr), ONEPASS_UNSUPPORTED);
+  EXPECT_THAT(onepass_last_error(), testing::HasSubstr("quantize needs a Hopper GPU"));
+}
+
 TEST(CApi, TurnsMistakesIntoAStatusAndAMessage) {
   const Case description;
   const Fixture fixture(description);

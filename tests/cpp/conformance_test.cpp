@@ -13,6 +13,8 @@
 
 #include "api/dispatch.hpp"
 #include "conformance/case.hpp"
+#include "conformance/compare.hpp"
+#include "conformance/fixture.hpp"
 #include "conformance/suite.hpp"
 #include "core/elements.hpp"
 #include "core/errors.hpp"
@@ -29,6 +31,7 @@ struct Target {
   const Backend* backend;
   Device device;
   std::string unavailable;
+  bool has_fast_mode = false;
 
   friend std::ostream& operator<<(std::ostream& text, const Target& target) {
     return text << target.name;
@@ -43,8 +46,8 @@ std::vector<Target> targets() {
   const BackendInfo cuda = cuda::backend().info();
   if (cuda.devices.empty()) all.push_back({.name = "cuda", .unavailable = cuda.unavailable});
   for (const DeviceInfo& gpu : cuda.devices) {
-    all.push_back(
-        {concat("cuda", gpu.device.index), &cuda::backend(), gpu.device, gpu.unavailable});
+    all.push_back({concat("cuda", gpu.device.index), &cuda::backend(), gpu.device, gpu.unavailable,
+                   gpu.architecture == "sm_90a"});
   }
   return all;
 }
@@ -56,9 +59,7 @@ bool is_beyond_cuda(const Case& description) {
          (cache && (!is_narrow(*cache) || is_wide || description.latent));
 }
 
-bool is_beyond_cpu(const Case& description) {
-  return description.quantize || description.variant.has_function();
-}
+bool is_beyond_cpu(const Case& description) { return description.variant.has_function(); }
 
 using EveryDevice = testing::TestWithParam<Target>;
 
@@ -74,6 +75,7 @@ TEST_P(EveryDevice, PassesTheConformanceSuite) {
     if (is_large && target.device == Device{} && target.backend != &cpu::backend()) continue;
     const bool is_served =
         testing::Value(dtypes, testing::Contains(description.dtype)) &&
+        (target.has_fast_mode || !description.quantize) &&
         !(target.device == Device{} ? is_beyond_cpu : is_beyond_cuda)(description);
     const CheckResult result = run(description.name, *target.backend, target.device);
     EXPECT_EQ(result.verdict, is_served ? Verdict::kPassed : Verdict::kSkipped)
@@ -253,6 +255,24 @@ TEST(Suite, CatchesMixedUpScales) {
   };
   EXPECT_THAT(failure_of("serving/int8/wide_scales_decode/float16", one_head),
               HasSubstr("out: error"));
+}
+
+TEST(Suite, EightBitBoundsCatchAWrongScaleKeyOrMask) {
+  for (const char* name : {"eight_bit/float8/window/bfloat16", "eight_bit/fast/window/bfloat16"}) {
+    const auto faults_with = [&](void (*change)(Call&)) {
+      const Fixture fixture(*std::ranges::find(all_cases(), name, &Case::name));
+      Problem exact = fixture.problem;
+      exact.quantize = false;
+      Call call = validate(exact);
+      change(call);
+      compute(call);
+      return compare(fixture.problem, {.multiplies_in_eight_bits = true});
+    };
+    EXPECT_EQ(faults_with([](Call&) {}), "");
+    EXPECT_THAT(faults_with([](Call& call) { call.scores.scale *= 1.1F; }), HasSubstr("out: "));
+    EXPECT_THAT(faults_with([](Call& call) { call.k.head_stride = 0; }), HasSubstr("out: "));
+    EXPECT_THAT(faults_with([](Call& call) { ++call.visibility.left; }), HasSubstr("out: "));
+  }
 }
 
 TEST(Suite, CatchesBitsThatDependOnTheBatch) {

@@ -132,6 +132,8 @@ def test_warm_covers_each_way_of_serving(monkeypatch, succeeds):
         (64, 512, True, False),
         (64, 512, True, True),
     ]
+    fast = [(k.head_dim, k.quantize) for k in warmed("--layout dense --quantize")]
+    assert fast == [(192, False), (192, True), (64, False)]
     layers = warmed("--layout paged --cache-dtype int4 --float8-queries --batch-invariant")
     assert {(k.cache_dtype, k.float8_queries, k.paged, k.batch_invariant) for k in layers} == {
         (None, False, True, True),
@@ -171,6 +173,7 @@ def test_warm_refuses(refuses):
     refuses("warm --config absent.json", "absent.json")
     refuses("warm --arch sm_12", "sm_12")
     refuses("warm --head-dim 600", "600")
+    refuses("warm --head-dim 512 --quantize", "quantize needs head sizes of at most 256")
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,7 @@ def chosen_layers(arguments: argparse.Namespace) -> list[LayerKind]:
             **options,
         )
         for layer, layout, options in ways
+        if not (layer.latent and "quantize" in options)  # A latent layer stays exact.
     ]
 
 
