@@ -3,6 +3,7 @@ project(onepass VERSION 0.1.0 DESCRIPTION "Exact attention" LANGUAGES C CXX)
 
 option(ONEPASS_PYTHON "Build the Python extension" OFF)
 option(ONEPASS_TESTS "Build the C and C++ tests and examples" OFF)
+set(ONEPASS_LLAMA_CPP "" CACHE PATH "The source of llama.cpp, to build the plug-in for it")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -43,4 +44,8 @@ endif()
 if(ONEPASS_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+endif()
+
+if(ONEPASS_LLAMA_CPP)
+  add_subdirectory(integrations/ggml)
 endif()

@@ -109,8 +109,9 @@ struct Problem {
   std::optional<Tensor> sinks;
   /// Any float type, broadcast to (batch, heads, queries, keys) as a `BooleanMask` is.
   std::optional<Tensor> bias;
-  /// Any float type, (heads): a positive factor of each head's bias, as in ggml. Not on CUDA.
-  std::optional<Tensor> bias_factors;
+  /// ggml's form of ALiBi, which CUDA lacks: each head's bias is multiplied by its ALiBi slope, and
+  /// the least slope is 2^-max_bias. With 0, all are 1.
+  float max_bias = 0;
   Function score_function;  ///< Returns the new `score`.
   Dropout dropout;
 

@@ -108,6 +108,7 @@ void Fixture::add_variant() {
   problem.mask.function = function_of(variant.mask_function, mask_tensors_);
   problem.score_function = function_of(variant.score_function, score_tensors_);
   if (variant.bias) problem.bias = variant.bias(tables);
+  problem.max_bias = variant.max_bias;
   if (variant.bias && variant.dbias && backward) backward->dbias = empty_table("dbias", last);
   if (variant.dropout > 0) {
     const Tensor seed = vector("seed", DType::kInt64, 1);

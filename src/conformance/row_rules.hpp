@@ -45,7 +45,16 @@ class RowRules {
   [[nodiscard]] bool sees(Index key) const { return seen_[key] != 0; }
 
   [[nodiscard]] double bias(Index key) const {
-    return problem_.bias ? entry_of(*problem_.bias, {sequence_, head_, query_, key}) : 0;
+    return problem_.bias ? bias_slope() * entry_of(*problem_.bias, {sequence_, head_, query_, key})
+                         : 0;
+  }
+
+  [[nodiscard]] double bias_slope() const {
+    if (problem_.max_bias == 0) return 1;
+    const double power = std::exp2(std::floor(std::log2(heads_of(problem_.q))));
+    const auto head = static_cast<double>(head_);
+    const double place = head < power ? head + 1 : head - power + 0.5;
+    return std::exp2(-problem_.max_bias * place / power);
   }
 
   /// What dropout multiplies the key's probability by.

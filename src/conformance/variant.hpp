@@ -56,6 +56,7 @@ struct Variant {
   PatternMaker pattern;
   FunctionMaker mask_function;
   TensorMaker bias;
+  float max_bias = 0;
   bool dbias = true;  ///< If there are gradients, and a bias.
   FunctionMaker score_function;
   float dropout = 0;

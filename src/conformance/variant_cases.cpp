@@ -183,6 +183,14 @@ void add_biases(Cases& cases) {
   const NamedVariant whole{"bias", {.bias = bias(kBFloat16)}};
   add_in_every_setting(cases, whole);
   add_wider_heads(cases, whole);
+  for (const int queries : {1, 70}) {
+    cases.add(concat("variant/bias/slopes_of_", queries, "_queries"), kFloat32,
+              {.queries = dense(2, queries),
+               .keys = dense(2, 150),
+               .heads = 12,
+               .kv_heads = 3,
+               .variant = {.bias = bias(kFloat16, "qk"), .max_bias = 8}});
+  }
   for (const auto& [setting, description] : settings()) {
     if (description.queries.used.size() == 1) continue;
     add(cases, "bias/shared/" + setting, description, {.bias = bias(kBFloat16, "hqk")});

@@ -1,6 +1,8 @@
 // A `Problem` that has passed validation, in the one form that back ends read.
 #pragma once
 
+#include <bit>
+#include <cmath>
 #include <optional>
 
 #include "core/portable/batch.hpp"
@@ -52,7 +54,7 @@ struct Call {
   /// If the mask has a pattern or a function. It has memory only if the caller brought the tiles.
   std::optional<Sparsity> sparsity;
   Table bias;  ///< (batch, heads, queries, keys).
-  PerHeadView bias_factors;
+  float max_bias = 0;
   DropoutRule dropout;
   /// The problem's own, or null if they are empty.
   const Function* mask_function = nullptr;
@@ -61,6 +63,14 @@ struct Call {
   /// Whether it has any of the options above.
   [[nodiscard]] bool is_variant() const {
     return sparsity || bias || dropout || score_function != nullptr;
+  }
+
+  /// The factor of one head's bias. The heads past a power of two fall between the earlier ones.
+  [[nodiscard]] float bias_slope(int head) const {
+    if (max_bias == 0) return 1;
+    const auto first_heads = static_cast<int>(std::bit_floor<unsigned>(batch.heads));
+    const int half_steps = head < first_heads ? 2 * head + 2 : 2 * (head - first_heads) + 1;
+    return static_cast<float>(std::exp2(-0.5 * max_bias * half_steps / first_heads));
   }
 
   static constexpr Offset plan_words(Offset sequences) {

@@ -29,7 +29,7 @@ void refuse_serving_features(const Problem& problem) {
       {"a world_size other than 1", problem.interleave.world_size != 1},
       {"total_seqused_k", problem.interleave.total_seqused_k.has_value()},
       {"qv", problem.qv.has_value()},
-      {"bias_factors", problem.bias_factors.has_value()},
+      {"max_bias", problem.max_bias != 0},
       {"plan", problem.plan.has_value()},
       {"quantize", problem.quantize},
   };

@@ -120,12 +120,11 @@ void add_variants(Call& call, const Problem& problem, const Inputs& input) {
     require(!mask.tiles, "tiles need the pattern or the function that they were made for");
   }
   if (problem.bias) call.bias = bias_of(input("bias", *problem.bias), call.batch, input);
-  if (problem.bias_factors) {
-    require(problem.bias.has_value(), "bias_factors needs bias");
-    const Argument factors = input("bias_factors", *problem.bias_factors);
-    factors.require_shape({call.batch.heads}, "(heads)");
-    call.bias_factors = per_head_view(factors);
-  }
+  constexpr float kMostBias = 100;  // No slope is then 0, which would turn -inf into NaN.
+  require(0 <= problem.max_bias && problem.max_bias <= kMostBias, "max_bias (", problem.max_bias,
+          ") must be from 0 to ", kMostBias);
+  require(problem.max_bias == 0 || problem.bias.has_value(), "max_bias needs bias");
+  call.max_bias = problem.max_bias;
   call.dropout = dropout_of(problem.dropout, input);
   call.score_function = checked("score_function", problem.score_function, input);
   require(!call.is_variant() || call.visibility.world_size == 1,

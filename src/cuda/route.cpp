@@ -16,7 +16,8 @@ void require_cache_type(const char* name, DType dtype, const Call& call) {
 }
 
 LayerKind layer_of(const Call& call) {
-  if (call.bias_factors) fail(ErrorCode::kUnsupported, "CUDA takes no bias_factors");
+  if (call.max_bias != 0)
+    fail(ErrorCode::kUnsupported, "CUDA takes no max_bias: pass alibi_slopes");
   require_cache_type("k", call.key_dtype, call);
   require_cache_type("v", call.value_dtype, call);
   // The softmax needs a positive scale. ALiBi's kernels apply the scale first, so they take any.

@@ -36,6 +36,7 @@ class BlockMask {
       rows_[i] = {
           .place = {sequence->index, head, token, 0, call.visibility.position(*sequence, token)},
           .keys = keys,
+          .bias_slope = call.bias_slope(head),
           .repeats = i > 0 && has_same_mask(rows[i - 1], rows[i])};
       if (call.sparsity)
         note_tile_row(call.sparsity->tiles.sheet(*sequence, head).row(token / kTileQueries));
@@ -76,10 +77,9 @@ class BlockMask {
   /// The bias of the block's `keys`, which are whole vectors, in their places of `to`.
   void read_bias(int row, Range keys, float* to) const {
     const Place& at = rows_[row].place;
-    const float factor = call_->bias_factors ? call_->bias_factors.at(0, at.head) : 1;
     const std::byte* entries = bias_row(at);
     for (int key = keys.begin; key < keys.end; key += kLanes) {
-      store(to + key, load_bias(entries, first_key_ + key) * factor);
+      store(to + key, load_bias(entries, first_key_ + key) * rows_[row].bias_slope);
     }
   }
 
@@ -106,6 +106,7 @@ class BlockMask {
   struct Row {
     Place place;
     Range keys;
+    float bias_slope;
     bool repeats;  ///< It sees what the row before does.
   };
 
