@@ -46,6 +46,6 @@ if(ONEPASS_TESTS)
   add_subdirectory(tests/cpp)
 endif()
 
-if(ONEPASS_LLAMA_CPP)
+if(ONEPASS_LLAMA_CPP AND LINUX)
   add_subdirectory(integrations/ggml)
 endif()

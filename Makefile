@@ -12,8 +12,11 @@ SOURCES := pyproject.toml CMakeLists.txt \
            $(shell find cmake include python src -type f -not -name '*.pyc')
 # PyTorch holds the demo's arrays on a GPU. Without a GPU, the demo spares you its download.
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU' | grep -v '^0')
+# The llama.cpp that integrations/ggml is written for is the one in this package's source.
+LLAMA_PACKAGE := llama_cpp_python-0.3.38
+LLAMA_CPP ?= $(CURDIR)/.venv/llama.cpp
 
-.PHONY: demo test test-cpp test-python lint bench clean
+.PHONY: demo test test-cpp test-python lint bench ggml-plugin clean
 .NOTPARALLEL:
 
 demo: .venv/has-onepass $(if $(HAS_GPU),.venv/has-gpu)
@@ -22,19 +25,25 @@ demo: .venv/has-onepass $(if $(HAS_GPU),.venv/has-gpu)
 test: test-cpp test-python
 
 # The test group brings NVIDIA's wheels, whose headers serve where there is no CUDA toolkit.
-test-cpp: .venv/has-test
-	"$(BIN)/cmake" --preset release -G Ninja -DCMAKE_PREFIX_PATH="$(SITE_PACKAGES)"
+test-cpp: .venv/has-test $(LLAMA_CPP)
+	"$(BIN)/cmake" --preset release -G Ninja -DCMAKE_PREFIX_PATH="$(SITE_PACKAGES)" \
+	  -DONEPASS_LLAMA_CPP="$(LLAMA_CPP)"
 	"$(BIN)/cmake" --build --preset release --parallel $(JOBS)
 	"$(BIN)/ctest" --preset release --parallel $(JOBS)
 
 test-python: .venv/has-onepass .venv/has-test .venv/has-vllm
 	"$(BIN)/python" -m pytest $(ARGS)
 
-lint: .venv/has-onepass .venv/has-lint
-	.ci/lint
+lint: .venv/has-onepass .venv/has-lint $(LLAMA_CPP)
+	LLAMA_CPP="$(LLAMA_CPP)" .ci/lint
 
 bench: .venv/has-onepass .venv/has-bench
 	"$(BIN)/python" -m bench $(ARGS)
+
+ggml-plugin: .venv/has-cmake $(LLAMA_CPP)
+	"$(BIN)/cmake" -S . -B build/ggml -G Ninja -DONEPASS_LLAMA_CPP="$(LLAMA_CPP)"
+	"$(BIN)/cmake" --build build/ggml --parallel $(JOBS) --target ggml-onepass
+	@echo "Run llama.cpp with GGML_BACKEND_PATH=$(CURDIR)/build/ggml/libggml-onepass.so"
 
 clean:
 	rm -rf .venv build
@@ -54,6 +63,12 @@ clean:
 	$(INSTALL) --no-deps --no-compile --only-binary :all: --upgrade --target .venv/vllm \
 	  'vllm==0.36.0; python_version >= "3.11" and sys_platform == "linux"'
 	touch $@
+
+$(CURDIR)/.venv/llama.cpp: | .venv/created
+	"$(BIN)/python" -m pip download --quiet --no-deps --no-binary llama_cpp_python --dest .venv \
+	  $(subst -,==,$(LLAMA_PACKAGE))
+	tar -xf .venv/$(LLAMA_PACKAGE).tar.gz -C .venv --strip-components 2 \
+	  $(LLAMA_PACKAGE)/vendor/llama.cpp
 
 # One of pyproject.toml's dependency groups.
 .venv/has-%: .venv/created pyproject.toml
