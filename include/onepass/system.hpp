@@ -64,7 +64,7 @@ struct LayerKind {
 
   MaskKind mask = MaskKind::kNone;
   std::optional<DType> bias_dtype;
-  bool bias_is_aligned = true;  ///< It has a row for each query, at a multiple of 16 bytes.
+  bool bias_is_aligned = true;  ///< Its rows are dense, and start at multiples of 16 bytes.
   bool bias_gradient = false;
   bool dropout = false;
   /// Of their tensors, only the names, types and ranks matter.

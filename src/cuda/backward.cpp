@@ -10,6 +10,8 @@
 #include "cuda/backward_source.hpp"
 #include "cuda/backward_tiling.hpp"
 #include "cuda/bias_gradient.hpp"
+#include "cuda/dq_pass.hpp"
+#include "cuda/forward_source.hpp"
 #include "cuda/gpu.hpp"
 #include "cuda/kernels/backward_params.cuh"
 #include "cuda/kernels/sm80/shapes.cuh"
@@ -49,7 +51,8 @@ class Workspace {
     const Batch& batch = call.batch;
     const BackwardConfig config =
         choose_configs(call, backward_layer(backward), architecture).back();
-    const bool sums_queries = batch.keys.tokens > item_keys_of(config, architecture);
+    const bool sums_queries =
+        config.sums_dq && batch.keys.tokens > item_keys_of(config, architecture);
     const int summed_kv_heads = parts_of_group(call) > 1 ? batch.kv_heads() : 0;
     const RowNumbers queries = numbers_of(call, batch.queries);
     const RowNumbers keys = numbers_of(call, batch.keys);
@@ -157,6 +160,7 @@ class BackwardPass {
     for (const BackwardConfig& config : configs) {
       sum_gradients(config, workspace_.for_kernel.at(index++));
     }
+    if (const auto config = dq_pass_config(layer_, gpu_.architecture())) sum_dq(*config);
     workspace_.bias_terms.sum(gpu_, stream_);
     if (call_.dsinks.data != nullptr) sum_sink_gradients();
     for (const auto* output : {&gradients_.q, &gradients_.k, &gradients_.v}) {
@@ -234,6 +238,19 @@ class BackwardPass {
     gpu_.launch(kernel_of(config), launch, &params);
   }
 
+  void sum_dq(const ForwardConfig& config) const {
+    const RowNumbers& numbers = workspace_.query_sums.numbers;
+    const Sequences& keys = forward_.batch.keys;
+    const DqPass pass{.config = config,
+                      .call = forward_,
+                      .inputs = inputs_,
+                      .gradients = gradients_,
+                      .deltas = {workspace_.deltas, numbers.entry_tokens, 1, numbers.head_rows},
+                      .beside_main_kernel = keys.entries > 0 && keys.tokens > 0};
+    pass.run(gpu_, layer_, variant_,
+             {.blocks = multiprocessors_, .stream = stream_, .leaves_margin = leaves_margin_});
+  }
+
   void sum_sink_gradients() const {
     const SinkParams params{.sinks = forward_.scores.sinks,
                             .lse = forward_.lse,
@@ -280,6 +297,9 @@ std::vector<KernelSource> backward_kernels(const LayerKind& layer,
   std::vector<KernelSource> kernels{deltas_source(layer.dtype), sinks_source()};
   for (const BackwardConfig& config : backward_configs(layer, architecture)) {
     kernels.push_back(with_variant(source_of(config, architecture), layer));
+  }
+  if (const auto config = dq_pass_config(layer, architecture)) {
+    kernels.push_back(with_variant(source_of(*config, architecture), layer));
   }
   if (layer.bias_gradient && layer.bias_dtype)
     kernels.push_back(BiasTerms::source(*layer.bias_dtype));

@@ -20,7 +20,8 @@ auto fields_of(const BackwardConfig& config) {
                                {"score_function", config.score_function, 1},
                                {"bias_gradient", config.bias_gradient, 1},
                                {"sums_dv", config.sums_dv, 1},
-                               {"sums_dq_and_dk", config.sums_dq_and_dk, 1},
+                               {"sums_dk", config.sums_dk, 1},
+                               {"sums_dq", config.sums_dq, 1},
                                {"query_rows", config.query_rows, 8},
                                {"key_stages", config.key_stages, 3},
                                {"value_stages", config.value_stages, 3},
@@ -43,8 +44,8 @@ std::set<std::string> overloads_for(const BackwardConfig& config) {
   };
   add(config.query_rows, /*a_in_registers=*/false);
   if (config.sums_dv) add_pieces(config.value_dim);
-  if (config.sums_dq_and_dk) {
-    add_pieces(config.head_dim);
+  if (config.sums_dk) add_pieces(config.head_dim);
+  if (config.sums_dq) {
     add(kPanelColumns, /*a_in_registers=*/false);
     add(config.head_dim % kPanelColumns, /*a_in_registers=*/false);
   }
@@ -55,9 +56,9 @@ std::set<std::string> overloads_for(const BackwardConfig& config) {
 
 KernelSource source_of(const BackwardConfig& config, const Architecture& architecture) {
   const bool is_hopper = architecture.is_hopper();
-  return {.name = concat("backward ", layer_name(config), ",",
-                         config.sums_dq_and_dk ? " dq dk" : "", config.sums_dv ? " dv" : "",
-                         ", tile ", config.query_rows, "x", item_keys_of(config, architecture)),
+  return {.name = concat("backward ", layer_name(config), ",", config.sums_dq ? " dq" : "",
+                         config.sums_dk ? " dk" : "", config.sums_dv ? " dv" : "", ", tile ",
+                         config.query_rows, "x", item_keys_of(config, architecture)),
           .entry = "onepass_backward",
           .text = kernel_text("Backward", "backward_config.cuh", fields_of(config),
                               is_hopper ? overloads_for(config) : std::set<std::string>{},

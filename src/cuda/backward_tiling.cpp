@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "cuda/dq_pass.hpp"
 #include "cuda/variant.hpp"
 #include "cuda/warp_tiling.hpp"
 
@@ -23,20 +24,17 @@ BackwardConfig grown(BackwardConfig config, const LayerKind& layer) {
     const int before = std::exchange(field, value);
     if (!fits(config)) field = before;
   };
-  const auto raise_for_dk = [&](int& field, int value) {
-    if (config.sums_dq_and_dk) raise(field, value);
-  };
   raise(config.query_stages, 2);
   raise(config.dout_stages, 2);
   if (has_bias_tiles(layer)) {
     raise(config.bias_stages, 1);
     raise(config.bias_stages, 2);
   }
-  raise_for_dk(config.dscore_stages, 2);
+  if (config.sums_dq) raise(config.dscore_stages, 2);
   raise(config.key_stages, 2);
   raise(config.query_stages, 3);
-  raise_for_dk(config.value_stages, 2);
-  raise_for_dk(config.dscore_stages, 3);
+  if (config.sums_dk) raise(config.value_stages, 2);
+  if (config.sums_dq) raise(config.dscore_stages, 3);
   raise(config.dout_stages, 3);
   return config;
 }
@@ -115,12 +113,13 @@ std::optional<BackwardConfig> with_long_steps(const LayerKind& layer,
 
 std::vector<BackwardConfig> with_short_steps(const LayerKind& layer,
                                              const Architecture& architecture) {
-  const BackwardConfig whole = smallest_for(layer);
+  BackwardConfig whole = smallest_for(layer);
+  whole.sums_dq = !dq_pass_config(layer, architecture);
   if (!architecture.is_hopper()) return {fit_warps(whole, layer, architecture)};
   if (fits(whole)) return {grown(whole, layer)};
   BackwardConfig values = whole;
   BackwardConfig others = whole;
-  values.sums_dq_and_dk = false;
+  values.sums_dq = values.sums_dk = false;
   others.sums_dv = false;
   return {grown(values, layer), grown(others, layer)};
 }
@@ -195,7 +194,10 @@ int parts_of_group(const Call& call) {
 KeyPlanner plan_backward(const Call& call, const BackwardConfig& config,
                          const Architecture& architecture, int multiprocessors) {
   const int parts = parts_of_group(call);
-  const KeyOrder order = order_for(call, call.batch.group / parts, multiprocessors);
+  // Without dQ no item waits, so those of one column go together, the first and longest first.
+  const bool is_unordered = config.sums_dk && !config.sums_dq;
+  const KeyOrder order = is_unordered ? KeyOrder{.section_items = 1}
+                                      : order_for(call, call.batch.group / parts, multiprocessors);
   return {call.batch, call.visibility, config.query_rows,
           parts,      order,           item_keys_of(config, architecture)};
 }

@@ -9,6 +9,7 @@
 #include "cuda/forward_source.hpp"
 #include "cuda/gpu.hpp"
 #include "cuda/mask_tiles.hpp"
+#include "cuda/quantize.hpp"
 #include "cuda/route.hpp"
 #include "cuda/staging.hpp"
 #include "cuda/tensor_map.hpp"
@@ -38,8 +39,8 @@ CacheSource paged_source(const HeadsTensor& tensor, bool may_have_map) {
           .has_map = has_map};
 }
 
-/// One call: its kernels, and its workspace, which holds staged tensors, a mask's tiles and partial
-/// results.
+/// One call: its kernels, and its workspace, which holds staged tensors, a mask's tiles, quantised
+/// tensors and partial results.
 /// The route is the whole GPU's, so that a margin never needs more workspace.
 class Forward {
  public:
@@ -48,10 +49,13 @@ class Forward {
         call_(call),
         multiprocessors_(gpu.multiprocessors_less(execution.sm_margin)),
         leaves_margin_(execution.sm_margin > 0),
-        route_(choose_route(call, gpu.multiprocessors())),
+        route_(choose_route(call, gpu.architecture(), gpu.multiprocessors())),
         workspace_(round_up(std::bit_cast<std::uintptr_t>(execution.workspace.data()),
                             kWorkspaceAlignment)),
         tensors_(call, route_.cache_in_place, workspace_) {
+    if (route_.prefills && call.quantize) {
+      quantized_.emplace(call, route_.layer, tile_memory() + mask_tile_bytes(call));
+    }
     if (route_.decodes) {
       decode_.emplace(call, decode_config(route_.layer, route_.cache_aligned, gpu.architecture()),
                       route_.decode_tokens, multiprocessors_);
@@ -60,7 +64,7 @@ class Forward {
 
   [[nodiscard]] std::size_t workspace_bytes() const {
     const std::size_t bytes =
-        tensors_.bytes() + mask_tile_bytes(call_) + (decode_ ? decode_->workspace_bytes() : 0);
+        partials_memory() - workspace_ + (decode_ ? decode_->workspace_bytes() : 0);
     return bytes == 0 ? 0 : bytes + kWorkspaceAlignment;
   }
 
@@ -79,6 +83,7 @@ class Forward {
       make_mask_tiles(gpu_, call_, tile_memory(), stream,
                       prefill ? TilesWanted::kAll : TilesWanted::kBitsOnly);
     }
+    if (quantized_) quantized_->fill(gpu_, tensors_, route_.decode_tokens + 1, stream);
     if (decode_) launch_decode(decode_kernel, *decode_, stream);
     if (prefill) launch_prefill(prefill_kernel, *prefill, stream);
     tensors_.copy_output(gpu_, stream);
@@ -123,6 +128,10 @@ class Forward {
 
   [[nodiscard]] std::uintptr_t tile_memory() const { return workspace_ + tensors_.bytes(); }
 
+  [[nodiscard]] std::uintptr_t partials_memory() const {
+    return tile_memory() + mask_tile_bytes(call_) + (quantized_ ? quantized_->bytes() : 0);
+  }
+
   void launch_decode(CUfunction kernel, const DecodeTiling& tiling, CUstream stream) const {
     const bool may_have_maps = route_.cache_aligned && tiling.config.hopper;
     DecodeParams params{.k = paged_source(tensors_.k.aligned, may_have_maps),
@@ -140,7 +149,7 @@ class Forward {
                         .prefill_cost = tiling.prefill_cost};
     fill_variant(params.variant, call_, tile_memory());
     if (tiling.workspace_bytes() > 0) {
-      params.partials.records = std::bit_cast<float*>(tile_memory() + mask_tile_bytes(call_));
+      params.partials.records = std::bit_cast<float*>(partials_memory());
       params.partials.arrivals = gpu_.counters(stream) + kFirstArrivalCounter;
     }
     if (call_.plan != nullptr && is_plannable(tiling)) {
@@ -159,24 +168,30 @@ class Forward {
     const int items = planner.most_items();
     const int blocks = lesser(items, config.resident_blocks * multiprocessors_);
     const bool is_hopper = gpu_.architecture().is_hopper();
-    const bool beside_decode = route_.decodes && is_hopper;
+    const bool runs_beside = route_.decodes && is_hopper;
     const BoxShape query_box{.tokens = planner.tile.slab_tokens, .heads = planner.tile.heads};
     const auto source = [&](const HeadsTensor& tensor) -> CacheSource {
       if (config.gather || !is_hopper) return paged_source(tensor, /*may_have_map=*/is_hopper);
       return {.map = encode_tensor_map(tensor, {.tokens = config.key_rows}), .has_map = true};
     };
+    const HeadsTensor& q = quantized_ ? quantized_->q : tensors_.q.aligned;
     ForwardParams params{
-        .q = is_hopper ? encode_tensor_map(tensors_.q.aligned, query_box) : TensorMap{},
-        .query_rows = rows_of(tensors_.q.aligned),
-        .k = source(tensors_.k.aligned),
-        .v = source(tensors_.v.aligned),
+        .q = is_hopper ? encode_tensor_map(q, query_box) : TensorMap{},
+        .query_rows = rows_of(q),
+        .k = source(quantized_ ? quantized_->k : tensors_.k.aligned),
+        .v = source(quantized_ ? quantized_->v : tensors_.v.aligned),
         .out = tensors_.out.aligned.view,
         .lse = call_.lse,
         .planner = planner,
         .scores = score_params(call_.scores, route_.layer),
         .most_items = items,
-        .ticket_counter = items > blocks || beside_decode ? gpu_.counters(stream) : nullptr,
-        .beside_decode = beside_decode};
+        .ticket_counter = items > blocks || runs_beside ? gpu_.counters(stream) : nullptr,
+        .runs_beside = runs_beside,
+        .descales = call_.scales};
+    if (quantized_) {
+      params.planner.batch = quantized_->batch;
+      params.quantized = quantized_->scales;
+    }
     fill_variant(params.variant, call_, tile_memory());
     if (config.bias_stages > 0) params.bias = encode_bias_map(call_, kSlabRows);
     gpu_.launch(kernel, {blocks, tiling.threads, tiling.shared_bytes, stream, leaves_margin_},
@@ -190,6 +205,7 @@ class Forward {
   Route route_;
   std::uintptr_t workspace_;
   Staging tensors_;
+  std::optional<Quantized> quantized_;
   std::optional<DecodeTiling> decode_;
 };
 
@@ -213,14 +229,14 @@ void make_plan(Gpu& gpu, const Call& call, const Execution& execution) {
 
 std::vector<KernelSource> forward_kernels(const LayerKind& layer,
                                           const Architecture& architecture) {
+  require_served(layer, architecture);
   std::vector<KernelSource> kernels = mask_tile_kernels(layer);
   const auto add = [&](const auto& config, const auto&... more) {
     kernels.push_back(with_variant(source_of(config, more...), layer));
   };
   kernels.push_back(Staging::copy_source());
   if (layer.paged) kernels.push_back(plan_source());
-  const bool only_decodes = is_wide(layer) || layer.cache_dtype;
-  if (only_decodes || !(layer.batch_invariant || layer.dropout)) {
+  if (only_decodes(layer, architecture) || !(layer.batch_invariant || layer.dropout)) {
     add(decode_config(layer, /*aligned=*/true, architecture));
   }
   const int chunk = 8 * values_per_unit(layer.cache_dtype.value_or(layer.dtype));
@@ -228,7 +244,8 @@ std::vector<KernelSource> forward_kernels(const LayerKind& layer,
   if (is_odd && (layer.paged || layer.cache_dtype)) {
     add(decode_config(layer, /*aligned=*/false, architecture));
   }
-  if (only_decodes) return kernels;
+  if (only_decodes(layer, architecture)) return kernels;
+  if (layer.quantize) kernels.push_back(Quantized::source(layer));
   for (const ForwardConfig& config : forward_configs(layer, architecture)) {
     add(config, architecture);
   }

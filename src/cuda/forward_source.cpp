@@ -12,16 +12,18 @@ namespace {
 
 auto fields_of(const ForwardConfig& config) {
   return std::to_array<Field>({{"dtype", config.dtype, 4},
-                               {"head_dim", config.head_dim, 10},
-                               {"value_dim", config.value_dim, 10},
+                               {"key_dtype", config.key_dtype, 4},
+                               {"head_dim", config.head_dim, 9},
+                               {"value_dim", config.value_dim, 9},
                                {"softcap", config.softcap, 1},
                                {"alibi", config.alibi, 1},
                                {"gather", config.gather, 1},
                                {"invariant", config.invariant, 1},
+                               {"sums_dq", config.sums_dq, 1},
                                {"slabs", config.slabs, 3},
                                {"key_rows", config.key_rows, 9},
-                               {"key_stages", config.key_stages, 4},
-                               {"query_stages", config.query_stages, 4},
+                               {"key_stages", config.key_stages, 3},
+                               {"query_stages", config.query_stages, 2},
                                {"bias_stages", config.bias_stages, 2},
                                {"overlap", config.overlap, 1},
                                {"queries_in_registers", config.queries_in_registers, 1},
@@ -47,9 +49,19 @@ auto fields_of(const DecodeConfig& config) {
 }
 
 std::set<std::string> overloads_for(const ForwardConfig& config) {
-  std::set overloads{wgmma_overload(config.dtype, config.value_dim, /*a_in_registers=*/true)};
+  if (config.sums_dq) {
+    return {wgmma_overload(config.dtype, config.key_rows, /*a_in_registers=*/false),
+            wgmma_overload(config.dtype, config.head_dim, /*a_in_registers=*/true)};
+  }
+  std::set<std::string> overloads;
   for (int width = config.key_rows; width > 0; width -= config.width_step()) {
-    overloads.insert(wgmma_overload(config.dtype, width, config.queries_in_registers));
+    overloads.insert(wgmma_overload(config.key_dtype, width, config.queries_in_registers));
+  }
+  const int piece = config.in_bytes() ? config.piece_columns() : config.value_dim;
+  for (int first = 0; first < config.value_dim; first += piece) {
+    overloads.insert(wgmma_overload(config.in_bytes() ? DType::kFloat8 : config.dtype,
+                                    lesser(piece, config.value_dim - first),
+                                    /*a_in_registers=*/true));
   }
   return overloads;
 }
@@ -63,7 +75,9 @@ std::string name_with_mode(const Config& config) {
 
 KernelSource source_of(const ForwardConfig& config, const Architecture& architecture) {
   const bool is_hopper = architecture.is_hopper();
-  return {.name = concat("prefill ", name_with_mode(config), config.gather ? " paged" : "",
+  return {.name = concat(config.sums_dq ? "backward dq " : "prefill ", name_with_mode(config),
+                         config.gather ? " paged" : "",
+                         config.in_bytes() ? concat(" in ", name_of(config.key_dtype)) : "",
                          ", tile ", config.slabs * kSlabRows, "x", config.key_rows),
           .entry = "onepass_forward",
           .text = kernel_text("Forward", "forward_config.cuh", fields_of(config),

@@ -28,16 +28,21 @@ std::string wgmma_overload(DType dtype, int columns, bool a_in_registers) {
     return listed(count,
                   [&](int i) { return concat('"', constraint, "\"(", array, "[", i, "])"); });
   };
-  const char* type = dtype == DType::kBFloat16 ? ".bf16" : ".f16";
+  const bool is_int8 = dtype == DType::kInt8;
+  const char* types = dtype == DType::kBFloat16 ? "k16.f32.bf16.bf16" : "k16.f32.f16.f16";
+  if (is_narrow(dtype)) types = is_int8 ? "k32.s32.s8.s8" : "k32.f32.e4m3.e4m3";
   const int b = results + (a_in_registers ? 4 : 1);
   const std::string a =
       a_in_registers ? concat("{", operands(results, 4), "}") : operands(results, 1);
   const auto statement = [&](bool add) {
-    return concat("asm volatile(\"wgmma.mma_async.sync.aligned.m64n", columns, "k16.f32", type,
-                  type, " {", operands(0, results), "}, ", a, ", %", b, ", ", add, ", 1, 1, ",
-                  a_in_registers ? "" : concat("%", b + 2, ", "), "%", b + 1,
-                  ";\" : ", bindings(add ? "+f" : "=f", "d", results), " : ",
-                  a_in_registers ? bindings("r", "a", 4) : R"("l"(a))",
+    // Integers take no signs, and only 16-bit operands can be transposed.
+    const std::string transposes = concat(a_in_registers ? "" : concat(", %", b + 2), ", %", b + 1);
+    return concat("asm volatile(\"wgmma.mma_async.sync.aligned.m64n", columns, types, " {",
+                  operands(0, results), "}, ", a, ", %", b, ", ", add, is_int8 ? "" : ", 1, 1",
+                  is_narrow(dtype) ? "" : transposes, ";\" : ",
+                  is_int8 ? bindings(add ? "+r" : "=r", "reinterpret_cast<int*>(d)", results)
+                          : bindings(add ? "+f" : "=f", "d", results),
+                  " : ", a_in_registers ? bindings("r", "a", 4) : R"("l"(a))",
                   R"(, "l"(b), "n"(kRowsAreDepth), "n"(kLeftRowsAreDepth));)");
   };
   return concat(

@@ -25,7 +25,8 @@ struct Field {
 [[nodiscard]] std::uint64_t key_from(std::uint64_t kind, std::span<const Field> fields);
 
 /// `wgmma<kAdd, kRowsAreDepth, kLeftRowsAreDepth>(d, a, b)` for a 64 x `columns` result. `b`
-/// describes shared memory, and so does `a` unless it is in registers.
+/// describes shared memory, and so does `a` unless it is in registers. For int8, `d` holds the
+/// bits of int32 sums.
 [[nodiscard]] std::string wgmma_overload(DType dtype, int columns, bool a_in_registers);
 
 /// Defines the constant `name` of the type `<kind>Config`.

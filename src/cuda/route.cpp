@@ -31,7 +31,8 @@ LayerKind layer_of(const Call& call) {
       .float8_queries = call.query_dtype == DType::kFloat8,
       .latent = call.qv.data != nullptr,
       .paged = static_cast<bool>(call.batch.pages),
-      .batch_invariant = call.batch_invariant};
+      .batch_invariant = call.batch_invariant,
+      .quantize = call.quantize};
   describe_variant(call, layer);
   return layer;
 }
@@ -55,16 +56,29 @@ int decode_tokens(const Call& call, int multiprocessors) {
 
 }  // namespace
 
-Route choose_route(const Call& call, int multiprocessors) {
+void require_served(const LayerKind& layer, const Architecture& architecture) {
+  if (layer.quantize && !architecture.is_hopper()) {
+    fail(ErrorCode::kUnsupported, "quantize needs Hopper's FP8 tensor cores, but the GPU is ",
+         architecture.name);
+  }
+}
+
+bool only_decodes(const LayerKind& layer, const Architecture& architecture) {
+  const bool multiplies_bytes = layer.float8_queries && architecture.is_hopper();
+  return is_wide(layer) || (layer.cache_dtype && !multiplies_bytes);
+}
+
+Route choose_route(const Call& call, const Architecture& architecture, int multiprocessors) {
   Route route{.layer = layer_of(call)};
+  require_served(route.layer, architecture);
   route.cache_in_place =
       route.layer.paged || route.layer.cache_dtype || call.batch.keys.batch_indices;
   route.cache_aligned = !route.cache_in_place || Staging::is_cache_aligned(call);
 
-  if (is_wide(route.layer) || route.layer.cache_dtype || !route.cache_aligned) {
+  if (only_decodes(route.layer, architecture) || !route.cache_aligned) {
     if (call.dropout) {
       fail(ErrorCode::kUnsupported, "on CUDA, dropout needs head sizes of at most 256, no qv, and ",
-           "no cache that is narrow or misaligned");
+           "no cache that is misaligned, or narrower than q");
     }
     route.decode_tokens = kMaxTokens;
   } else if (!call.batch_invariant && !call.dropout) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/call.hpp"
+#include "cuda/kernels/architectures.cuh"
 #include "onepass/system.hpp"
 
 namespace onepass::cuda {
@@ -18,6 +19,13 @@ struct Route {
   bool prefills = false;
 };
 
-[[nodiscard]] Route choose_route(const Call& call, int multiprocessors);
+/// Throws `kUnsupported` if the layer asks for what the architecture lacks.
+void require_served(const LayerKind& layer, const Architecture& architecture);
+
+/// Whether the prefill kernel cannot serve the layer, however long its queries.
+[[nodiscard]] bool only_decodes(const LayerKind& layer, const Architecture& architecture);
+
+[[nodiscard]] Route choose_route(const Call& call, const Architecture& architecture,
+                                 int multiprocessors);
 
 }  // namespace onepass::cuda

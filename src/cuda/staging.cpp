@@ -10,17 +10,6 @@ constexpr int kVectorBytes = 16;
 constexpr std::uintptr_t kCopyAlignment = 256;
 constexpr std::uint64_t kCopyKernelKey = 0;
 
-HeadsTensor dense_like(HeadsTensor tensor, std::uintptr_t address) {
-  tensor.dim = round_up(tensor.dim, kVectorBytes / tensor.element_bytes);
-  const Offset token_stride = Offset{tensor.heads} * tensor.dim;
-  tensor.view = {.data = std::bit_cast<void*>(address),
-                 .batch_stride = tensor.tokens * token_stride,
-                 .token_stride = token_stride,
-                 .head_stride = tensor.dim,
-                 .dim_stride = 1};
-  return tensor;
-}
-
 HeadsTensor query_tensor(const Call& call, const HeadsView& view, int dim, DType dtype) {
   const Sequences& rows = call.batch.queries;
   return {view, rows.entries, rows.tokens, call.batch.heads, dim, bytes_of(dtype)};
@@ -77,6 +66,17 @@ bool Staging::is_aligned(const HeadsTensor& tensor) {
   return address % kVectorBytes == 0 && view.dim_stride == 1 && fits(tensor.dim) &&
          fits(view.head_stride) && fits(view.token_stride) && fits(view.batch_stride) &&
          address > kMaxBoxTokens * tensor.element_bytes * view.token_stride;
+}
+
+HeadsTensor Staging::dense_like(HeadsTensor tensor, std::uintptr_t address) {
+  tensor.dim = round_up(tensor.dim, kVectorBytes / tensor.element_bytes);
+  const Offset token_stride = Offset{tensor.heads} * tensor.dim;
+  tensor.view = {.data = std::bit_cast<void*>(address),
+                 .batch_stride = tensor.tokens * token_stride,
+                 .token_stride = token_stride,
+                 .head_stride = tensor.dim,
+                 .dim_stride = 1};
+  return tensor;
 }
 
 bool Staging::is_cache_aligned(const Call& call) {

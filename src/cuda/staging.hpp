@@ -25,6 +25,7 @@ class Staging {
 
   [[nodiscard]] static KernelSource copy_source();
   [[nodiscard]] static bool is_aligned(const HeadsTensor& tensor);
+  [[nodiscard]] static HeadsTensor dense_like(HeadsTensor tensor, std::uintptr_t address);
   [[nodiscard]] static bool is_cache_aligned(const Call& call);
 
   Staging() = default;

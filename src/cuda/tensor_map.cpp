@@ -47,13 +47,14 @@ TensorMap encode(std::uintptr_t base, const std::array<Axis, kRank>& axes) {
 // `row` runs out after `count` tokens.
 TensorMap encode_tensor_map(const HeadsTensor& tensor, BoxShape box) {
   const HeadsView& view = tensor.view;
-  const Offset token_bytes = view.token_stride * kElementBytes;
+  const int size = tensor.element_bytes;
+  const Offset token_bytes = view.token_stride * size;
   return encode(std::bit_cast<std::uintptr_t>(view.data) - box.tokens * token_bytes,
-                std::to_array<Axis>({{tensor.dim, kElementBytes, kPanelColumns},
-                                     {tensor.heads, view.head_stride * kElementBytes, box.heads},
+                std::to_array<Axis>({{tensor.dim * size / 2, 2, kPanelColumns},
+                                     {tensor.heads, view.head_stride * size, box.heads},
                                      {box.tokens, token_bytes, box.tokens},  // row
                                      {tensor.tokens + 1, token_bytes, 1},    // end
-                                     {tensor.entries, view.batch_stride * kElementBytes, 1}}));
+                                     {tensor.entries, view.batch_stride * size, 1}}));
 }
 
 TensorMap encode_page_map(const HeadsTensor& tensor) {

@@ -6,7 +6,7 @@
 
 namespace onepass::cuda {
 
-/// What one copy moves, besides a panel of 64 columns.
+/// What one copy moves, besides a panel of 128 bytes.
 struct BoxShape {
   int tokens = 0;
   int heads = 1;

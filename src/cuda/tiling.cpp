@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "cuda/decode_tiling.hpp"
+#include "cuda/quantize.hpp"
 #include "cuda/variant.hpp"
 #include "cuda/warp_tiling.hpp"
 
@@ -28,6 +29,38 @@ bool fits(const ForwardConfig& config) {
          config.shared_bytes(config.store_words()) <= kSharedBytes;
 }
 
+/// Sets a field of `config`, unless it would then not fit.
+template <typename T>
+void raise(const ForwardConfig& config, T& field, T value) {
+  const T before = std::exchange(field, value);
+  if (!fits(config)) field = before;
+}
+
+ForwardConfig deepened(ForwardConfig config) {
+  raise(config, config.query_stages, 2);
+  raise(config, config.key_stages, 3);
+  raise(config, config.key_stages, 4);
+  raise(config, config.query_stages, 3);
+  return config;
+}
+
+/// Blocks of bytes have one size: 128 keys fill a row of the transposed V.
+std::optional<ForwardConfig> fit_bytes(const LayerKind& layer, int slabs) {
+  const ForwardConfig config{
+      .dtype = layer.dtype,
+      .key_dtype = layer.quantize ? DType::kInt8 : DType::kFloat8,
+      .head_dim = layer.quantize ? rotated_head_dim(layer.head_dim) : round_up(layer.head_dim, 32),
+      .value_dim = round_up(layer.value_dim, 8),
+      .softcap = layer.softcap,
+      .alibi = layer.alibi,
+      .gather = !layer.quantize && (layer.paged || layer.batch_invariant),
+      .invariant = layer.batch_invariant,
+      .slabs = slabs,
+      .key_rows = kByteBlockKeys,
+      .overlap = false};
+  return fits(config) ? std::optional(deepened(config)) : std::nullopt;
+}
+
 /// The largest blocks that `slabs` warpgroups have room for, and then the deepest rings.
 std::optional<ForwardConfig> fit(const LayerKind& layer, int slabs,
                                  const Architecture& architecture) {
@@ -35,6 +68,7 @@ std::optional<ForwardConfig> fit(const LayerKind& layer, int slabs,
   const bool is_plain = variant_config(layer).is_plain();
   if (!is_plain && slabs != kBandRows) return std::nullopt;
   ForwardConfig config{.dtype = layer.dtype,
+                       .key_dtype = layer.dtype,
                        .head_dim = round_up(layer.head_dim, 16),
                        .value_dim = round_up(layer.value_dim, 8),
                        .softcap = layer.softcap,
@@ -46,20 +80,15 @@ std::optional<ForwardConfig> fit(const LayerKind& layer, int slabs,
                        .overlap = slabs < 4};
   if (!architecture.is_hopper()) return fit_warps(config, layer, architecture);
   if (slabs == 1) return std::nullopt;
+  if (layer.float8_queries || layer.quantize) return fit_bytes(layer, slabs);
   while (!fits(config)) {
     config.key_rows -= slabs == 2 ? 64 : 16;
     if (config.key_rows < 64) return std::nullopt;
   }
-  const auto raise = [&]<typename T>(T& field, T value) {
-    const T before = std::exchange(field, value);
-    if (!fits(config)) field = before;
-  };
-  if (slabs == 2 && config.value_dim <= 128 && is_plain) raise(config.queries_in_registers, true);
-  raise(config.query_stages, 2);
-  raise(config.key_stages, 3);
-  raise(config.key_stages, 4);
-  raise(config.query_stages, 3);
-  return config;
+  if (slabs == 2 && config.value_dim <= 128 && is_plain) {
+    raise(config, config.queries_in_registers, true);
+  }
+  return deepened(config);
 }
 
 /// How many query heads share a tile. A count that does not divide a slab leaves rows spare, so it

@@ -29,7 +29,7 @@ HeadsTensor bias_tensor(const Call& call) {
   const auto stride = [&](int axis) { return bias.byte_strides[axis] / kElementBytes; };
   return {.view = {bias.data, stride(0), stride(2), stride(1), stride(3)},
           .entries = call.batch.size,
-          .tokens = bias.size(-2),
+          .tokens = bias.size(-2) == 1 ? call.batch.queries.tokens : bias.size(-2),
           .heads = call.batch.heads,
           .dim = bias.size(-1)};
 }
@@ -37,7 +37,7 @@ HeadsTensor bias_tensor(const Call& call) {
 bool is_bias_aligned(const Call& call) {
   HeadsTensor tensor = bias_tensor(call);
   tensor.dim = round_up(tensor.dim, 8);
-  return tensor.tokens > 1 && Staging::is_aligned(tensor);
+  return Staging::is_aligned(tensor);
 }
 
 auto fields_of(const VariantConfig& config) {

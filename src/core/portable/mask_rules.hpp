@@ -135,8 +135,9 @@ struct DocumentRule {
   }
 
   [[nodiscard]] Offset id_of_query(const Place& at, int further) const {
-    if (pattern.tables[1]) return pattern.tables[1].integer(at.batch, at.query + further);
-    return pattern.tables[0].integer(at.batch, at.position + further);
+    const bool has_own = static_cast<bool>(pattern.tables[1]);
+    return pattern.tables[has_own ? 1 : 0].integer(at.batch,
+                                                   (has_own ? at.query : at.position) + further);
   }
 };
 
@@ -144,7 +145,7 @@ struct PrefixRule {
   const PatternView& pattern;
 
   [[nodiscard]] bool sees(const Place& at) const {
-    return at.key <= at.position || at.key < pattern.tables[0].integer(at.batch);
+    return at.key < greater<Offset>(at.position + 1, pattern.tables[0].integer(at.batch));
   }
 
   [[nodiscard]] Coverage coverage(const Patch& patch) const {
@@ -181,7 +182,9 @@ struct IntervalRule {
   const PatternView& pattern;
 
   [[nodiscard]] bool sees(const Place& at) const {
-    return !hidden(at, 0).contains(at.query) && !hidden(at, 1).contains(at.query);
+    const Range first = hidden(at, 0);
+    const Range second = hidden(at, 1);
+    return !first.contains(at.query) && !second.contains(at.query);
   }
 
   [[nodiscard]] Coverage coverage(const Patch& patch) const {
@@ -198,10 +201,11 @@ struct IntervalRule {
 
   [[nodiscard]] Range hidden(const Place& at, int run) const {
     const auto bound = [&](int index, int absent) {
-      const Table& table = pattern.tables[index];
-      if (!table) return absent;
-      const Offset query = table.integer(at.batch, pattern.head_group.quotient(at.head), at.key);
-      return static_cast<int>(clamped<Offset>(query, 0, kMaxTokens));
+      // An absent table is read as the first, so that no load waits for a branch.
+      const bool is_given = static_cast<bool>(pattern.tables[index]);
+      const Offset query = pattern.tables[is_given ? index : 0].integer(
+          at.batch, pattern.head_group.quotient(at.head), at.key);
+      return is_given ? static_cast<int>(clamped<Offset>(query, 0, kMaxTokens)) : absent;
     };
     return {.begin = bound(2 * run, 0), .end = bound(2 * run + 1, run == 0 ? kMaxTokens : 0)};
   }

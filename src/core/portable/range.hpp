@@ -33,6 +33,17 @@ constexpr T round_up(T count, T step) {
   return ceil_div(count, step) * step;
 }
 
+/// The last of `count` indices whose `start_of` is at most `value`, or 0. Starts do not decrease.
+template <typename StartOf>
+constexpr int last_at_or_before(int value, int count, StartOf start_of) {
+  int index = 0;
+  while (count - index > 1) {
+    const int middle = index + (count - index) / 2;
+    (start_of(middle) <= value ? index : count) = middle;
+  }
+  return index;
+}
+
 /// The integers from `begin` up to, but not including, `end`.
 struct Range {
   int begin = 0;

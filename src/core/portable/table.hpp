@@ -30,10 +30,15 @@ struct Table {
     return *reinterpret_cast<Element*>(address);
   }
 
-  /// Of int32 or int64.
+  /// Of int32 or int64. It has no branch on the type, so many loads can be under way.
   template <typename... Indices>
   [[nodiscard]] Offset integer(Indices... indices) const {
-    return dtype == DType::kInt64 ? at<Offset>(indices...) : at<int>(indices...);
+    using Word = int __attribute__((may_alias));
+    const bool is_wide = dtype == DType::kInt64;
+    const auto* words = reinterpret_cast<const Word*>(&at<char>(indices...));
+    const int low = words[0];
+    const int last = words[is_wide ? 1 : 0];
+    return Offset{is_wide ? last : last >> 31} << 32 | static_cast<unsigned>(low);
   }
 
   /// Of the float type `kType`.

@@ -29,7 +29,8 @@ struct BackwardConfig {
 
   // Where dK and dV do not fit in registers together, two kernels share the work.
   bool sums_dv = true;
-  bool sums_dq_and_dk = true;
+  bool sums_dk = true;
+  bool sums_dq = true;  ///< Only with dK. Under a sparse mask, dQ may have a pass of its own.
 
   int query_rows = kSlabRows;  ///< Queries in a step, a multiple of 64.
   // Slots of each ring in shared memory.
@@ -49,12 +50,12 @@ struct BackwardConfig {
 
   /// The gradients of V and of the bias are weighed without that slope.
   [[nodiscard]] constexpr bool two_weights() const {
-    return is_sloped() && sums_dq_and_dk && (sums_dv || bias_gradient);
+    return is_sloped() && sums_dk && (sums_dv || bias_gradient);
   }
 
   /// The registers of a key warpgroup that hold matrices.
   [[nodiscard]] constexpr int tile_registers() const {
-    return (sums_dq_and_dk ? head_dim / 2 : 0) + (sums_dv ? value_dim / 2 : 0) +
+    return (sums_dk ? head_dim / 2 : 0) + (sums_dv ? value_dim / 2 : 0) +
            (two_weights() ? 2 : 1) * query_rows / 2 + query_rows / 4;
   }
 
@@ -70,11 +71,10 @@ struct BackwardConfig {
     constexpr int kBookkeeping = 8 * 1024;  // Exchanges, barriers and jobs.
     const int for_scores = key_stages * tile_bytes(kItemKeys, head_dim) +
                            query_stages * (tile_bytes(query_rows, head_dim) + kStatistics);
-    const int for_dscores = value_stages * tile_bytes(kItemKeys, value_dim) +
-                            dscore_stages * tile_bytes(kItemKeys, query_rows);
     return for_scores + dout_stages * tile_bytes(query_rows, value_dim) +
-           bias_stages * tile_bytes(query_rows, kItemKeys) + (sums_dq_and_dk ? for_dscores : 0) +
-           kBookkeeping;
+           bias_stages * tile_bytes(query_rows, kItemKeys) +
+           (sums_dk ? value_stages * tile_bytes(kItemKeys, value_dim) : 0) +
+           (sums_dq ? dscore_stages * tile_bytes(kItemKeys, query_rows) : 0) + kBookkeeping;
   }
 };
 

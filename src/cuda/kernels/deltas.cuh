@@ -17,15 +17,9 @@ class Query {
   Query(const DeltaParams& params, int entry, int token) : params_(params) {
     const Batch& batch = params.batch;
     if (batch.size == 0) return;
-    int index = entry;
-    if (batch.queries.starts) {
-      // Finds the last sequence that starts at or before the token.
-      for (int after = batch.size; after - index > 1;) {
-        const int middle = index + (after - index) / 2;
-        (batch.queries.start(middle) <= token ? index : after) = middle;
-      }
-    }
-    sequence_ = batch[index];
+    const auto start_of = [&](int sequence) { return batch.queries.start(sequence); };
+    sequence_ =
+        batch[batch.queries.starts ? last_at_or_before(token, batch.size, start_of) : entry];
     query_ = token - sequence_.queries.first_row;
   }
 

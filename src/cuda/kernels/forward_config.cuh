@@ -25,12 +25,15 @@ constexpr int tile_bytes(int rows, int columns) {
 
 struct ForwardConfig {
   DType dtype = DType::kBFloat16;
-  int head_dim = 0;   ///< A multiple of 16.
+  /// Of Q and K: `dtype`, or else float8 or int8. Then V and the probabilities are float8.
+  DType key_dtype = DType::kBFloat16;
+  int head_dim = 0;   ///< A multiple of 32 bytes.
   int value_dim = 0;  ///< A multiple of 8.
   bool softcap = false;
   bool alibi = false;
   bool gather = false;     ///< K and V are copied in small groups of rows, as pages need.
   bool invariant = false;  ///< Blocks lie on a fixed grid, and the softmax follows true maxima.
+  bool sums_dq = false;    ///< It is no prefill, but the backward pass for dQ.
 
   int slabs = 2;       ///< Warpgroups that multiply. One more loads.
   int key_rows = 128;  ///< Keys in a block, a multiple of 16.
@@ -42,6 +45,23 @@ struct ForwardConfig {
   bool overlap = true;
   bool queries_in_registers = false;
   int resident_blocks = 1;  ///< On each multiprocessor. Hopper has one.
+
+  [[nodiscard]] constexpr bool in_bytes() const { return is_narrow(key_dtype); }
+
+  /// The 16-bit units of a row of Q or K, and of V.
+  [[nodiscard]] constexpr int key_units() const { return in_bytes() ? head_dim / 2 : head_dim; }
+  [[nodiscard]] constexpr int value_units() const {
+    return in_bytes() ? round_up(value_dim, 16) / 2 : value_dim;
+  }
+
+  /// For dQ, the panels of dO follow those of Q in one tile.
+  [[nodiscard]] constexpr int dout_column() const { return round_up(head_dim, kPanelColumns); }
+  [[nodiscard]] constexpr int query_units() const {
+    return sums_dq ? dout_column() + value_dim : key_units();
+  }
+
+  /// In bytes, a block's P·V is made in pieces of this many columns, and added to the output.
+  [[nodiscard]] constexpr int piece_columns() const { return lesser(value_dim, 128); }
 
   [[nodiscard]] constexpr int threads() const { return (slabs + 1) * kWarpgroupThreads; }
 
@@ -60,12 +80,13 @@ struct ForwardConfig {
   }
 
   /// A block that is not full is cut to `key_rows` less a multiple of this.
-  [[nodiscard]] constexpr int width_step() const { return overlap ? key_rows : 32; }
+  [[nodiscard]] constexpr int width_step() const { return overlap || in_bytes() ? key_rows : 32; }
 
   [[nodiscard]] constexpr int shared_bytes(int words) const {
     constexpr int kBookkeeping = 1024;  // Barriers and assignments, in the tiles' alignment.
-    return query_stages * slabs * tile_bytes(kSlabRows, head_dim) +
-           key_stages * (tile_bytes(key_rows, head_dim) + tile_bytes(key_rows, value_dim)) +
+    return query_stages * slabs * tile_bytes(kSlabRows, query_units()) +
+           key_stages * (tile_bytes(key_rows, key_units()) + tile_bytes(key_rows, value_units())) +
+           (in_bytes() ? key_stages * tile_bytes(2 * value_units(), key_rows / 2) : 0) +
            bias_stages * slabs * tile_bytes(kSlabRows, key_rows) +
            slabs * kWarpgroupThreads * 4 * words + (key_stages > 3 ? 2 : 1) * kBookkeeping;
   }

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "core/portable/planner.hpp"
+#include "core/portable/score_options.hpp"
 #include "core/portable/views.hpp"
+#include "cuda/kernels/byte_scales.cuh"
 #include "cuda/kernels/variant_params.cuh"
 
 namespace onepass::cuda {
@@ -35,6 +37,13 @@ struct CacheSource {
   bool has_map = false;
 };
 
+/// What the pass for dQ needs besides. It writes to `out`, and reads `lse`.
+struct DqParams {
+  TensorMap dout;
+  HeadsView deltas;
+  int columns = 0;
+};
+
 struct ForwardParams {
   TensorMap q;
   CacheRows query_rows;  ///< In place of `q`, where there is no copy engine.
@@ -48,13 +57,16 @@ struct ForwardParams {
   int most_items = 0;  ///< `planner.most_items()`.
   /// Zero before and after the kernel. Null if no block can get a second item.
   unsigned* ticket_counter = nullptr;
-  /// The kernel before this one is the decode kernel of the same call. This one then need not wait
-  /// for it, but its blocks start only as multiprocessors fall free.
-  bool beside_decode = false;
+  /// The kernel before this one is of the same call, and has other outputs. This one then need not
+  /// wait for it, but its blocks start only as multiprocessors fall free.
+  bool runs_beside = false;
+  Scales descales;  ///< Of float8 tensors.
+  QuantizedScales quantized;
   VariantParams variant;
   TensorMap bias;  ///< If it comes in tiles.
+  DqParams dq_pass;
 
-  [[nodiscard]] constexpr bool draws_first_ticket() const { return beside_decode; }
+  [[nodiscard]] constexpr bool draws_first_ticket() const { return runs_beside; }
 };
 
 }  // namespace onepass::cuda

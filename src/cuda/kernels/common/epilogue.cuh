@@ -26,8 +26,9 @@ inline ClosedRow close_row(const ScoreParams& options, int head, float reference
 }
 
 /// Writes LSE, and returns what the summed output must be multiplied by.
-inline PerRow<float> close_softmax(const Softmax& softmax, const ForwardParams& params,
-                                   const WorkItem& item, const Slab& slab) {
+template <typename AnySoftmax>
+PerRow<float> close_softmax(const AnySoftmax& softmax, const ForwardParams& params,
+                            const WorkItem& item, const Slab& slab) {
   // A quad's even lanes work on its upper row, and its odd lanes on its lower one.
   const int half = lane_index() % 2;
   const Span& span = item.sequence.queries;

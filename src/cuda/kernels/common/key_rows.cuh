@@ -58,8 +58,9 @@ class KeptSlots {
       static_assert(kQueries <= 64);
       const KeyStep step = params.planner.step(rows.item, rows.sweep, rows.step);
       const int plane = rows.item.sequence.index * params.dq.heads + step.head;
-      for_each_choice<RowsAre::kKeys, kQueries>(
-          first_stream.planes_later(plane), rows.key(0) - row_in_warp(0), step.queries.begin,
+      const Draws<RowsAre::kKeys, kQueries> draws(first_stream.planes_later(plane),
+                                                  rows.key(0) - row_in_warp(0), step.queries.begin);
+      draws.for_each(
           [&](int half, int slot, bool is_kept) { bits_ |= is_kept ? bit_of(half, slot) : 0; });
       asm volatile("" : "+r"(bits_));  // Or the draws are put off until they are needed.
     }

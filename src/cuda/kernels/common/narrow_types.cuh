@@ -6,10 +6,9 @@
 
 namespace onepass::cuda {
 
-/// Picks four of the eight bytes of `low` and `high`, one for each digit of `kSelector`.
-template <unsigned kSelector>
-unsigned pick_bytes(unsigned low, unsigned high) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "n"(kSelector));
+/// Picks four of the eight bytes of `low` and `high`, one for each digit of `selector`.
+inline unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
   return low;
 }
 
@@ -37,7 +36,7 @@ inline unsigned float16_pair_of(unsigned bytes) {
   } else {
     // In a float16's place, these bits give 2^-8 times the number. Only NaN's carry into the
     // exponent's top bit, which makes them a NaN there too.
-    const unsigned spread = pick_bytes<0x1404>(bytes, 0);
+    const unsigned spread = pick_bytes(bytes, 0, 0x1404);
     const unsigned magnitudes = spread >> 1 & 0x3f803f80U;
     pair = (spread & 0x80008000U) | magnitudes | ((magnitudes + 0x00800080U) & 0x40004000U);
     asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00U));
@@ -65,7 +64,7 @@ Words<values_per_unit(kCache)> widen(unsigned word) {
   Words<values_per_unit(kCache)> pairs;
   unrolled<values_per_unit(kCache)>([&](int j) {
     if constexpr (kCache == DType::kFloat8) {
-      pairs.word[j] = widen_float8_pair<kType>(pick_bytes<0x3120>(word, 0) >> 16 * j);
+      pairs.word[j] = widen_float8_pair<kType>(pick_bytes(word, 0, 0x3120) >> 16 * j);
     } else if constexpr (kCache == DType::kInt8) {
       const unsigned bytes = word >> 8 * j;
       pairs.word[j] = subtract_pairs<kType>(masked_xor(bytes, 0x007f007fU, kLastPlaceOne),

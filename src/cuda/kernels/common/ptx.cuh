@@ -71,6 +71,8 @@ inline int uniform(int value) {
   return value;
 }
 
+inline float uniform(float value) { return from_lane(value, 0); }
+
 inline float from_lane_xor(float value, int mask) {
   asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(value) : "r"(mask));
   return value;
@@ -231,6 +233,16 @@ unsigned narrow_pair(float first, float second) {
   return pair;
 }
 
+/// Four float8 elements in one word.
+inline unsigned narrow_float8_quad(float a, float b, float c, float d) {
+  unsigned quad;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(quad)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return quad;
+}
+
 // Memory and the warp's matrix unit.
 
 /// Writes one element of any float type.
@@ -293,6 +305,14 @@ inline Words<4> load_matrices_transposed(unsigned row_address) {
                : "r"(row_address)
                : "memory");
   return m;
+}
+
+/// The reverse of `load_matrices`, from Hopper on.
+inline void store_matrices(unsigned row_address, const Words<4>& m) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(m.word[0]), "r"(m.word[1]), "r"(m.word[2]), "r"(m.word[3])
+      : "memory");
 }
 
 /// d (16 x 8) += a (16 x 16) · b (16 x 8).

@@ -16,13 +16,14 @@ struct Slab {
 };
 
 /// An item's blocks start at its first key, or just before it: level with the pages, or on a fixed
-/// grid if its bits must not depend on it, or a variant needs whole tiles. A sparse mask's blocks
+/// grid if its bits must not depend on it, or tiles or scales lie on one. A sparse mask's blocks
 /// are counted from key 0.
 template <ForwardConfig kConfig>
 int first_key_of(const WorkItem& item, int block) {
   constexpr unsigned kPageGrid = kConfig.gather ? kPageGroupRows : 1;
-  constexpr unsigned kGrid =
-      kConfig.invariant || !kVariant.is_plain() ? kConfig.key_rows : kPageGrid;
+  constexpr bool kIsFixed =
+      kConfig.invariant || !kVariant.is_plain() || kConfig.key_dtype == DType::kInt8;
+  constexpr unsigned kGrid = kIsFixed ? kConfig.key_rows : kPageGrid;
   if constexpr (kVariant.sparse) return block * kConfig.key_rows;
   return static_cast<int>(item.keys.begin / kGrid * kGrid) + block * kConfig.key_rows;
 }
@@ -41,6 +42,19 @@ inline Row row_at(const ForwardParams& params, const WorkItem& item, const Slab&
 
 inline Row row_of(const ForwardParams& params, const WorkItem& item, const Slab& slab, int half) {
   return row_at(params, item, slab, row_in_slab(half));
+}
+
+/// The slab's last query that is in use.
+inline int last_query_of(const WorkItem& item, const Slab& slab) {
+  return lesser(slab.queries.end, item.sequence.queries.length) - 1;
+}
+
+/// Spare and padding rows copy the last real row. Their results are dropped, and a row without keys
+/// would hold its whole warp to true maxima.
+inline Row real_row_of(const ForwardParams& params, const WorkItem& item, const Slab& slab,
+                       int half) {
+  const Row row = row_of(params, item, slab, half);
+  return {.query = lesser(row.query, last_query_of(item, slab)), .head = row.head};
 }
 
 }  // namespace onepass::cuda

@@ -88,64 +88,79 @@ void adjust_scores(Accumulator<kKeys>& scores, const Params& params, int first_k
   }
 }
 
-/// One block of a work item, as one slab sees it.
+/// One block of a work item, as one slab sees it. Under a variant, the slab has one head.
 struct SlabBlock {
   const WorkItem& item;
   const Slab& slab;
   int block;
   bool masked;                          ///< By `Visibility`.
   Coverage coverage = Coverage::kFull;  ///< By a sparse mask.
+
+  [[nodiscard]] int warps_first_query() const {
+    return slab.queries.begin + row_in_slab(0) - row_in_warp(0);
+  }
+
+  /// `row` is one of the warp's. Those not in use copy the last that is.
+  [[nodiscard]] Place place_of(const ForwardParams& params, int row, int key) const {
+    const int query = lesser(warps_first_query() + row, last_query_of(item, slab));
+    return {item.sequence.index, item.first_head, query, key,
+            params.planner.visibility.position(item.sequence, query)};
+  }
 };
 
+/// What a sparse mask shows of a block that it does not show whole. It needs no score, so may come
+/// before the product.
+template <auto kConfig, int kKeys>
+SeenKeys<kKeys> seen_in(const ForwardParams& params, const SlabBlock& at) {
+  SeenKeys<kKeys> seen;
+  if constexpr (kVariant.sparse) {
+    if (at.coverage != Coverage::kPartial) return seen;
+    const int first_key = first_key_of<kConfig>(at.item, at.block);
+    seen.ask(params.variant,
+             [&](int row, int column) { return at.place_of(params, row, first_key + column); });
+  }
+  return seen;
+}
+
+template <auto kConfig, int kKeys, typename Seen>
+void apply_masks(Accumulator<kKeys>& scores, const ForwardParams& params, const SlabBlock& at,
+                 const Seen& seen, float hidden = -kInfinity) {
+  if constexpr (kVariant.sparse) {
+    if (at.coverage != Coverage::kFull) seen.hide_others(scores, hidden);
+  }
+  if (!at.masked) return;
+  unrolled<2>([&](int half) {
+    const int query = real_row_of(params, at.item, at.slab, half).query;
+    hide_outside(scores, half, params.planner.visibility.keys_of(at.item.sequence, query),
+                 first_key_of<kConfig>(at.item, at.block), hidden);
+  });
+}
+
 /// Applies the score options and the masks.
-template <auto kConfig, int kKeys, typename Bias>
+template <auto kConfig, int kKeys, typename Bias, typename Seen>
 void finish_scores(Accumulator<kKeys>& scores, const ForwardParams& params, const SlabBlock& at,
-                   const Bias& bias) {
+                   const Bias& bias, const Seen& seen) {
   const Visibility& visibility = params.planner.visibility;
   const Sequence& sequence = at.item.sequence;
-  // Spare and padding rows copy the last real row. Their results are dropped, and a row without
-  // keys would hold its whole warp to true maxima.
-  const auto real_row = [&](int half) {
-    const Row row = row_of(params, at.item, at.slab, half);
-    return Row{lesser(row.query, lesser(at.slab.queries.end, sequence.queries.length) - 1),
-               row.head};
-  };
   const auto first_key = [&] { return first_key_of<kConfig>(at.item, at.block); };
   const auto alibi_of_row = [&](int half) {
     const Row row = row_of(params, at.item, at.slab, half);
     return alibi_of(params.scores, visibility, sequence, row.query, row.head);
   };
   const auto place_of = [&](int half, int column) {
-    const Row row = real_row(half);
-    return Place{sequence.index, row.head, row.query, first_key() + column,
-                 visibility.position(sequence, row.query)};
+    return at.place_of(params, row_in_warp(half), first_key() + column);
   };
 
   adjust_scores<kConfig>(scores, params, first_key(), place_of, alibi_of_row, bias);
-  if constexpr (kVariant.sparse) {
-    if (at.coverage != Coverage::kFull) {
-      SeenSlots<kKeys> seen;
-      if (at.coverage == Coverage::kPartial) seen.ask_about_keys(params.variant, place_of);
-      seen.hide_others(scores);
-    }
-  }
-  if (at.masked) {
-    unrolled<2>([&](int half) {
-      hide_outside(scores, half, visibility.keys_of(sequence, real_row(half).query), first_key());
-    });
-  }
+  apply_masks<kConfig>(scores, params, at, seen);
 }
 
-/// Zeroes the probabilities that dropout drops. The tile has one head.
 template <auto kConfig, int kKeys>
-void drop(Accumulator<kKeys>& probabilities, const ForwardParams& params,
-          const DropoutStream& first_stream, const SlabBlock& at) {
+Draws<RowsAre::kQueries, kKeys> draws_for(const ForwardParams& params,
+                                          const DropoutStream& first_stream, const SlabBlock& at) {
   const int plane = at.item.sequence.index * params.planner.batch.heads + at.item.first_head;
-  for_each_choice<RowsAre::kQueries, kKeys>(
-      first_stream.planes_later(plane), at.slab.queries.begin + row_in_slab(0) - row_in_warp(0),
-      first_key_of<kConfig>(at.item, at.block), [&](int half, int slot, bool is_kept) {
-        if (!is_kept) probabilities.at(half, slot) = 0;
-      });
+  return {first_stream.planes_later(plane), at.warps_first_query(),
+          first_key_of<kConfig>(at.item, at.block)};
 }
 
 }  // namespace onepass::cuda

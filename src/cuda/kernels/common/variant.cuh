@@ -20,7 +20,9 @@ struct MaskRule {
   [[nodiscard]] Variant::Rule pattern() const { return {params.sparsity.pattern}; }
 
   [[nodiscard]] bool sees(const Place& at) const {
-    return pattern().sees(at) && Variant::mask_function(params.mask_tables, at);
+    // Both are asked, so that no load waits for a branch.
+    const bool by_function = Variant::mask_function(params.mask_tables, at);
+    return pattern().sees(at) && by_function;
   }
 
   /// Nothing is known of a function, so it is asked about each score.
@@ -41,12 +43,13 @@ struct MaskRule {
   }
 };
 
-/// Which of a thread's elements the mask shows: one word for each row. It starts with none.
+/// Which of a thread's elements the mask shows, when it asks about each itself. It starts with
+/// none.
 template <int kColumns>
 class SeenSlots {
  public:
   /// Asks about `kAtOnce` columns at a time. More hide the latency of loads, but take registers.
-  template <int kAtOnce = 32, typename PlaceOf>
+  template <int kAtOnce = kColumns, typename PlaceOf>
   void ask(const VariantParams& params, PlaceOf place_of) {
 #pragma unroll 1
     for (int first = 0; first < kColumns; first += kAtOnce) {
@@ -54,29 +57,14 @@ class SeenSlots {
         const int slot = index / 2;
         const int column = first + Scores::first_column() + Scores::column_offset(slot);
         const bool is_seen = MaskRule{params}.sees(place_of(index % 2, column));
-        words_[index % 2] |= (is_seen ? 1U << bit_of(slot) : 0U) << bit_of(first / 4);
+        words_[index % 2] |= (is_seen ? 1U << slot : 0U) << first / 4;
       });
-    }
-  }
-
-  /// The same where columns are keys, from a multiple of 32 on.
-  template <typename PlaceOf, typename Rule = Variant::Rule>
-  void ask_about_keys(const VariantParams& params, PlaceOf place_of) {
-    if constexpr (!kVariant.mask_function && requires(Rule rule) { rule.sees_32_keys(Place{}); }) {
-      unrolled<2 * kColumns / 32>([&](int index) {
-        const int run = index / 2;
-        const Rule rule{params.sparsity.pattern};
-        const unsigned keys = rule.sees_32_keys(place_of(index % 2, 32 * run));
-        words_[index % 2] |= (keys >> Scores::first_column() & 0x03030303U) << 2 * run;
-      });
-    } else {
-      ask(params, place_of);
     }
   }
 
   void hide_others(Accumulator<kColumns>& scores, float hidden = -kInfinity) const {
     scores.for_each([&](float& x, int half, int slot) {
-      if ((words_[half] & 1U << bit_of(slot)) == 0) x = hidden;
+      if ((words_[half] & 1U << slot) == 0) x = hidden;
     });
   }
 
@@ -84,12 +72,67 @@ class SeenSlots {
   using Scores = Accumulator<kColumns>;
   static_assert(Scores::kSlots <= 32);
 
-  /// The order in which a shift and a mask leave a thread's share of 32 columns.
-  static constexpr int bit_of(unsigned slot) {
-    return static_cast<int>(slot % 8 / 2 * 8 + slot / 8 * 2 + slot % 2);
+  PerRow<unsigned> words_{};
+};
+
+/// The same for 16 neighbouring queries, and keys from a multiple of 32 on, with far fewer loads.
+/// `place_of(row, column)` counts the warp's rows.
+template <int kKeys, typename Rule = Variant::Rule>
+class SeenKeys {
+ public:
+  /// Where the rule has bits, this only starts their loads.
+  template <typename PlaceOf>
+  void ask(const VariantParams& params, PlaceOf place_of) {
+    if constexpr (kHasBits) {
+      const Rule rule{params.sparsity.pattern};
+      unrolled<2 * kRuns>([&](int index) {
+        words_[index] = rule.sees_32_keys(place_of(row_in_warp(index % 2), index / 2 * 32));
+      });
+    } else {
+#pragma unroll 4
+      for (int row = 0; row < kWarpRows; ++row) {
+        unrolled<kRuns>([&](int run) {
+          const bool is_seen = MaskRule{params}.sees(place_of(row, 32 * run + lane_index()));
+          words_[run / 2] |= (is_seen ? 1U << run % 2 * kWarpRows : 0U) << row;
+        });
+      }
+    }
   }
 
-  PerRow<unsigned> words_{};
+  void hide_others(Accumulator<kKeys>& scores, float hidden = -kInfinity) const {
+    using Scores = Accumulator<kKeys>;
+    if constexpr (kHasBits) {
+      // A thread's share of each word fits between its shares of the others.
+      PerRow<unsigned> own{};
+      unrolled<2 * kRuns>([&](int index) {
+        own[index % 2] |= (words_[index] >> Scores::first_column() & 0x03030303U) << index / 2 * 2;
+      });
+      scores.for_each([&](float& x, int half, int slot) {
+        if ((own[half] & 1U << (slot % 8 / 2 * 8 + slot / 8 * 2 + slot % 2)) == 0) x = hidden;
+      });
+    } else {
+      unrolled<8 * ceil_div(kRuns, 2)>([&](int index) {
+        const int lane = Scores::first_column() + Scores::column_offset(index % 8);
+        const unsigned rows =
+            from_lane(static_cast<int>(words_[index / 8]), lane) >> row_in_warp(0);
+        unrolled<4>([&](int byte) {
+          const int slot = (index / 8 * 2 + byte / 2) * 8 + index % 8;
+          if (slot < Scores::kSlots && (rows & 1U << 8 * byte) == 0)
+            scores.at(byte % 2, slot) = hidden;
+        });
+      });
+    }
+  }
+
+ private:
+  static constexpr int kRuns = kKeys / 32;
+  static constexpr bool kHasBits =
+      !kVariant.mask_function && requires(Rule rule) { rule.sees_32_keys(Place{}); };
+  static_assert(!kVariant.sparse || (kKeys % 32 == 0 && kRuns <= 4));
+
+  /// With bits: each run's word for each of the thread's rows. Else each lane asks about one key of
+  /// each run, and keeps 16 bits that say which rows see it.
+  unsigned words_[2 * greater(kRuns, 1)] = {};
 };
 
 inline float user_score(const VariantParams& params, const Place& at, float score) {
@@ -142,25 +185,55 @@ struct BiasFragments {
 
 enum class RowsAre : bool { kQueries, kKeys };
 
-/// Calls `body(half, slot, is_kept)` for each of the thread's elements. The warp's first row and
-/// first column are multiples of 16, and its rows are of one head.
-template <RowsAre kRows, int kColumns, typename Body>
-void for_each_choice(const DropoutStream& stream, int first_row, int first_column, Body body) {
-  using Scores = Accumulator<kColumns>;
-  constexpr bool kByQuery = kRows == RowsAre::kQueries;
-  const int row = first_row + row_in_warp(0);
-  unrolled<Scores::kSlots / 2>([&](int index) {
-    const int slot = index / 2 * 4 + index % 2;
-    const int column = first_column + Scores::first_column() + Scores::column_offset(slot);
-    const auto square = kByQuery ? stream.square(row, column) : stream.square(column, row);
-    unrolled<4>([&](int corner) {
-      const int half = corner / 2;
-      const int side = corner % 2;
-      body(half, slot + 2 * side,
-           kByQuery ? stream.keeps(square, half, side) : stream.keeps(square, side, half));
+/// Dropout's draws for a thread's elements. They can be made while a product runs.
+template <RowsAre kRows, int kColumns>
+class Draws {
+ public:
+  Draws() = default;
+
+  /// The warp's first row and first column are multiples of 16, and its rows are of one head.
+  Draws(const DropoutStream& stream, int first_row, int first_column) : stream_(stream) {
+    const int row = first_row + row_in_warp(0);
+    unrolled<kSquares>([&](int index) {
+      const int column =
+          first_column + Scores::first_column() + Scores::column_offset(slot_of(index));
+      squares_[index] = kByQuery ? stream.square(row, column) : stream.square(column, row);
     });
-  });
-}
+  }
+
+  /// Stops the compiler from putting the draws off until they are needed.
+  void pin() {
+    for (auto& [words] : squares_) asm volatile("" : "+r"(words[0]), "+r"(words[1]));
+  }
+
+  /// Calls `body(half, slot, is_kept)`.
+  template <typename Body>
+  void for_each(Body body) const {
+    unrolled<4 * kSquares>([&](int index) {
+      const auto& square = squares_[index / 4];
+      const int half = index / 2 % 2;
+      const int side = index % 2;
+      body(half, slot_of(index / 4) + 2 * side,
+           kByQuery ? stream_.keeps(square, half, side) : stream_.keeps(square, side, half));
+    });
+  }
+
+  void drop_from(Accumulator<kColumns>& probabilities) const {
+    for_each([&](int half, int slot, bool is_kept) {
+      if (!is_kept) probabilities.at(half, slot) = 0;
+    });
+  }
+
+ private:
+  using Scores = Accumulator<kColumns>;
+  static constexpr bool kByQuery = kRows == RowsAre::kQueries;
+  static constexpr int kSquares = Scores::kSlots / 2;
+
+  static constexpr int slot_of(int square) { return square / 2 * 4 + square % 2; }
+
+  DropoutStream stream_;
+  DropoutStream::Square squares_[kSquares];
+};
 
 /// The stream of the first head of the first sequence. It reads the seed, so must follow the wait
 /// for the kernel before.

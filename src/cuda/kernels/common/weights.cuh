@@ -67,7 +67,7 @@ Operand<kQueries> weigh(Accumulator<kQueries>& scores,
       exponent = (nats - lse) * (1 / kLn2);
     }
     x = power_of_two(kConfig.alibi ? exponent + alibi.at(half, slot) : exponent);
-    if constexpr (kConfig.is_sloped() && kConfig.sums_dq_and_dk) {
+    if constexpr (kConfig.is_sloped() && kConfig.sums_dk) {
       (kConfig.two_weights() ? sloped.at(half, slot) : x) = x * slope;
     }
   });

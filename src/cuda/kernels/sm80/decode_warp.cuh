@@ -174,7 +174,7 @@ class DecodeWarp {
         const unsigned first = values.word[j / 2];
         const unsigned second = values.word[(kPer + j) / 2];
         unsigned& pair = queries_.step[chunk / 2 * kPer + j].word[chunk % 2 * 2 + half];
-        pair = j % 2 == 0 ? pick_bytes<0x5410>(first, second) : pick_bytes<0x7632>(first, second);
+        pair = pick_bytes(first, second, j % 2 == 0 ? 0x5410 : 0x7632);
         if (kPer == 1) pair = first;
       });
     });

@@ -54,8 +54,9 @@ class WarpPrefill {
     Accumulator<kWidth> scores[kSlabs];
     multiply_transposed<kType>(scores, shared_.queries, Feed::first_row(), shared_.keys);
     unrolled<kSlabs>([&](int slab) {
-      finish_scores<kConfig>(scores[slab], params_, block_of<kWidth>(slab),
-                             BiasElements{params_.variant.bias});
+      const SlabBlock at = block_of<kWidth>(slab);
+      finish_scores<kConfig>(scores[slab], params_, at, BiasElements{params_.variant.bias},
+                             seen_in<kConfig, kWidth>(params_, at));
     });
 
     bool references_hold = true;
@@ -74,8 +75,10 @@ class WarpPrefill {
     Operand<kWidth> probabilities[kSlabs];
     unrolled<kSlabs>([&](int slab) {
       softmaxes_[slab].count(scores[slab], offsets[slab]);
-      if constexpr (kVariant.dropout)
-        drop<kConfig>(scores[slab], params_, dropout_, block_of<kWidth>(slab));
+      if constexpr (kVariant.dropout) {
+        draws_for<kConfig, kWidth>(params_, dropout_, block_of<kWidth>(slab))
+            .drop_from(scores[slab]);
+      }
       probabilities[slab] = narrow<kType>(scores[slab]);
     });
     accumulate_held<kType, kWidth>(outputs_, probabilities, shared_.values);

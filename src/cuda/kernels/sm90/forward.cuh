@@ -4,6 +4,7 @@
 // The host defines `kForward` and the `wgmma` overloads before it includes this file.
 #pragma once
 
+#include "cuda/kernels/sm90/backward/dq_loop.cuh"
 #include "cuda/kernels/sm90/prefill.cuh"
 #include "cuda/kernels/sm90/producers.cuh"
 
@@ -15,18 +16,28 @@ void produce(SharedState<kConfig>& shared, const ForwardParams& params, int warp
     find_items(shared, params);
   } else if (warp == 1) {
     load_queries(shared, params);
+  } else if constexpr (kConfig.in_bytes()) {
+    if (warp == 3) return transpose_values(shared);
+    load_blocks(shared, params, &shared.item_wanted, Feed(shared.keys(), params.k),
+                Feed(shared.raw_values(), params.v));
   } else if (warp == 2) {
-    load_blocks(shared, params, shared.keys(), params.k, &shared.item_wanted);
+    load_blocks(shared, params, &shared.item_wanted, Feed(shared.keys(), params.k));
   } else {
-    load_blocks(shared, params, shared.values(), params.v, nullptr);
+    load_blocks(shared, params, nullptr, Feed(shared.values(), params.v));
   }
 }
 
 template <ForwardConfig kConfig>
 void consume(SharedState<kConfig>& shared, const ForwardParams& params, int warpgroup) {
   wait_for_inputs(params);
-  PrefillLoop<kConfig> prefill(shared, params, warpgroup);
-  for_each_assignment(shared, [&](const auto& work) { prefill.run(work); });
+  const auto run = [&](auto loop) {
+    for_each_assignment(shared, [&](const auto& work) { loop.run(work); });
+  };
+  if constexpr (kConfig.sums_dq) {
+    run(DqLoop<kConfig>(shared, params, warpgroup));
+  } else {
+    run(PrefillLoop<kConfig>(shared, params, warpgroup));
+  }
 }
 
 extern "C" __global__ __launch_bounds__(kForward.threads(), 1) void onepass_forward(

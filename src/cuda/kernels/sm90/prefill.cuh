@@ -4,7 +4,9 @@
 // largest and so make the best reference, and it is the only one that may be narrow.
 #pragma once
 
+#include "cuda/kernels/common/block_softmax.cuh"
 #include "cuda/kernels/common/epilogue.cuh"
+#include "cuda/kernels/common/item_scales.cuh"
 #include "cuda/kernels/common/scores.cuh"
 #include "cuda/kernels/sm90/shared_state.cuh"
 #include "cuda/kernels/sm90/wgmma.cuh"
@@ -36,15 +38,18 @@ class PrefillLoop {
     work_ = &work;
     block_ = uniform(work.blocks) - 1;
     unmasked_ = {uniform(slab.unmasked_blocks.begin), uniform(slab.unmasked_blocks.end)};
-    if constexpr (kVariant.sparse) first_query_ = uniform(slab.queries.begin);
+    if constexpr (!kVariant.is_plain()) {
+      item_ = work.item;
+      slab_.queries = {uniform(slab.queries.begin), slab.queries.end};
+    }
     turns_.enable(uniform(work.in_turns) != 0);
 
     // The last blocks may be hidden from this slab, and all are if it has no rows.
 #pragma unroll 1
     for (; block_ >= 0 && (kVariant.sparse ? 0 : block_ * kKeys) >= keys; --block_) {
       turns_.take([] {});
-      acquire_keys();
-      keys_.release();
+      Shared::take_note(notes_, block_);
+      keys_.skip();
       release_bias();
       values_.skip();
     }
@@ -53,18 +58,19 @@ class PrefillLoop {
     acquire_queries();
     output_ = {};
     PerRow<float> factor;
-    if constexpr (kConfig.overlap) {
+    if constexpr (kConfig.in_bytes()) {
+      factor = attend_in_bytes();
+    } else if constexpr (kConfig.overlap) {
       factor = attend_overlapped();
     } else {
       factor = attend_in_sequence(keys - block_ * kKeys);
     }
-    auto& exchange = shared_.exchanges[thread_index() / kWarpThreads - kWarpgroupWarps];
-    store_output<kConfig.dtype>(output_, factor, exchange, params_, work.item, slab);
+    store_output<kConfig.dtype>(output_, factor, shared_.exchange(), params_, work.item, slab);
   }
 
  private:
   static constexpr int kKeys = kConfig.key_rows;
-  static constexpr int kDepthSteps = kConfig.head_dim / kStepDepth;
+  static constexpr int kDepthSteps = kConfig.key_units() / kStepDepth;
 
   /// Each block's softmax hides under the P·V of the block before.
   PerRow<float> attend_overlapped() {
@@ -76,6 +82,7 @@ class PrefillLoop {
         start_scores(scores);
         accumulate_async(output_, probabilities, acquire(values_));
       });
+      draw();
       wait_for<1>(scores);
       const Correction correction = exponentiate(scores);
 
@@ -99,6 +106,38 @@ class PrefillLoop {
       multiply_values(narrow<kConfig.dtype>(scores));
     }
     return close();
+  }
+
+  /// As in sequence. The tensor cores' 8-bit sums keep only 14 bits, so each block's P·V starts
+  /// from zero, in the registers that the scores have left, and is added to the output here.
+  PerRow<float> attend_in_bytes() {
+    const ItemScales<kConfig.key_dtype> scales(params_, work_->item, work_->slabs[warpgroup_]);
+    BlockSoftmax softmax(params_.scores.to_bits);
+    for (; block_ >= 0; --block_) {
+      Accumulator<kKeys> scores;
+      acquire_keys();
+      turns_.take([&] { start_scores(scores); });
+      const BlockScale of_block = scales.of_block(first_key_of<kConfig>(work_->item, note_.block));
+      draw();
+      wait_for<0>(scores);
+      release_keys();
+
+      PerRow<RowScale> of_rows = scales.of_rows(of_block);
+      if constexpr (kConfig.key_dtype == DType::kInt8) from_integers(scores);
+      if (kConfig.softcap || kConfig.alibi || kVariant.in_nats() || !softmax.can_apply(of_rows)) {
+        apply_scales(scores, of_rows);
+      }
+      apply_options(scores);
+      const PerRow<float> correction = softmax.absorb(scores, of_rows, of_block.value);
+      end_block(scores);
+
+      Operand<kKeys / 2> probabilities = narrow_to_float8(scores);
+      add_values(probabilities, correction);
+    }
+    const auto factor = close_softmax(softmax, params_, work_->item, work_->slabs[warpgroup_]);
+    return per_row([&](int half) {
+      return factor[half] * softmax.output_unit(half) * scales.value_descale();
+    });
   }
 
   /// Takes the narrowest form of the block that holds `width` keys.
@@ -156,22 +195,31 @@ class PrefillLoop {
   }
 
   [[nodiscard]] SlabBlock block_in_hand() const {
-    const Slab& slab = work_->slabs[warpgroup_];
-    return {.item = work_->item,
-            .slab = slab,
+    // Variants look at the item in each block, and shared memory is slow while products run.
+    return {.item = kVariant.is_plain() ? work_->item : item_,
+            .slab = kVariant.is_plain() ? work_->slabs[warpgroup_] : slab_,
             .block = note_.block,
             .masked = !unmasked_.contains(note_.block),
-            .coverage = note_.coverage_at(first_query_)};
+            .coverage = note_.coverage_at(slab_.queries.begin)};
   }
 
   template <int kWidth>
   void apply_options(Accumulator<kWidth>& scores) {
     if constexpr (Shared::kHasBiasTiles) {
-      const auto& tile = biases_.acquire()[warpgroup_];
-      finish_scores<kConfig>(scores, params_, block_in_hand(),
-                             BiasFragments<kWidth>::of_queries(tile, warps_row()));
+      const auto bias =
+          BiasFragments<kKeys>::of_queries(biases_.acquire()[warpgroup_], warps_row());
+      finish_scores<kConfig>(scores, params_, block_in_hand(), bias, seen_);
     } else {
-      finish_scores<kConfig>(scores, params_, block_in_hand(), BiasElements{params_.variant.bias});
+      finish_scores<kConfig>(scores, params_, block_in_hand(), BiasElements{params_.variant.bias},
+                             seen_);
+    }
+  }
+
+  /// Dropout's arithmetic hides under Q·K.
+  void draw() {
+    if constexpr (kVariant.dropout) {
+      draws_ = draws_for<kConfig, kKeys>(params_, dropout_, block_in_hand());
+      draws_.pin();
     }
   }
 
@@ -179,9 +227,7 @@ class PrefillLoop {
   template <int kWidth>
   void end_block(Accumulator<kWidth>& probabilities) {
     release_bias();
-    if constexpr (kVariant.dropout) {
-      drop<kConfig>(probabilities, params_, dropout_, block_in_hand());
-    }
+    if constexpr (kVariant.dropout) draws_.drop_from(probabilities);
   }
 
   void release_bias() {
@@ -218,6 +264,7 @@ class PrefillLoop {
 
   void acquire_keys() {
     note_ = Shared::take_note(notes_, block_);
+    if constexpr (kVariant.sparse) seen_ = seen_in<kConfig, kKeys>(params_, block_in_hand());
     acquire(keys_);
   }
 
@@ -235,6 +282,7 @@ class PrefillLoop {
     Accumulator<kWidth> scores;
     acquire_keys();
     turns_.take([&] { start_scores(scores); });
+    draw();
     wait_for<0>(scores);
     return scores;
   }
@@ -252,6 +300,24 @@ class PrefillLoop {
     finish_values();
   }
 
+  /// output = output * correction + P·V, for the columns from `kFirst` on.
+  template <int kFirst = 0>
+  void add_values(Operand<kKeys / 2>& probabilities, const PerRow<float>& correction) {
+    constexpr int kColumns = lesser(kConfig.piece_columns(), kConfig.value_dim - kFirst);
+    constexpr bool kIsLast = kFirst + kColumns == kConfig.value_dim;
+    Accumulator<kColumns> piece;
+    if constexpr (kFirst == 0) values_.acquire();
+    pin(probabilities);
+    multiply_transposed_async(piece, probabilities, values_.slot().from_row(kFirst));
+    wait_for<0>(piece);
+    if constexpr (kIsLast) values_.release();
+    piece.for_each([&](float x, int half, int slot) {
+      float& sum = output_.at(half, kFirst / 4 + slot);
+      sum = fused(sum, correction[half], x);
+    });
+    if constexpr (!kIsLast) add_values<kFirst + kColumns>(probabilities, correction);
+  }
+
   void finish_values() {
     wait_for<0>(output_);
     values_.release();
@@ -264,19 +330,24 @@ class PrefillLoop {
   typename Shared::QueryCursor queries_;
   typename Shared::KeyCursor keys_;
   typename Shared::ValueCursor values_;
-  typename Shared::NoteCursor notes_;
-  typename Shared::BiasCursor biases_;
+  typename Shared::Notes::Cursor notes_;
+  typename Shared::Biases::Cursor biases_;
   DropoutStream dropout_;
 
   // The item in hand.
   const Work* work_ = nullptr;
-  int block_ = 0;  ///< How many come after this one.
-  BlockNote note_{};
-  int first_query_ = 0;
+  WorkItem item_;
+  Slab slab_;
   Range unmasked_;
-  Operand<kConfig.head_dim> held_queries_{};  ///< Unused unless `queries_in_registers`.
+  Operand<kConfig.key_units()> held_queries_{};  ///< Unused unless `queries_in_registers`.
   Accumulator<kConfig.value_dim> output_{};
   Softmax softmax_;
+
+  // The block in hand.
+  int block_ = 0;  ///< How many come after it.
+  BlockNote note_{};
+  SeenKeys<kKeys> seen_;
+  Draws<RowsAre::kQueries, kKeys> draws_;
 };
 
 }  // namespace onepass::cuda

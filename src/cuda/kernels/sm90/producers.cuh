@@ -1,16 +1,19 @@
 // The four warps that feed the consumers. One finds work items, and three load their Q, K and V.
+// In bytes, one loads both K and V, and the other two transpose V.
 // Each runs as far ahead as its ring allows, across the ends of items.
 #pragma once
 
 #include "cuda/kernels/common/paged_rows.cuh"
 #include "cuda/kernels/common/schedule.cuh"
 #include "cuda/kernels/sm90/shared_state.cuh"
+#include "cuda/kernels/sm90/transpose_bytes.cuh"
 
 namespace onepass::cuda {
 
-/// Beside the decode kernel there is no need to wait: that one has, before it let this one start.
+/// Beside a kernel of the same call there is no need to wait: that one has, before it let this one
+/// start.
 inline void wait_for_inputs(const ForwardParams& params) {
-  if (!params.beside_decode) wait_for_previous_kernel();
+  if (!params.runs_beside) wait_for_previous_kernel();
 }
 
 /// The part of a tensor that fills one tile.
@@ -56,7 +59,8 @@ template <int kRows, int kKeys>
 void load_bias_async(SharedTile<kRows, kKeys>& tile, Barrier& filled, const TensorMap& map,
                      const Table& bias, const Place& first, int end_query) {
   const Span rows{.batch = first.batch};
-  const Range queries{.begin = first.query, .end = lesser(end_query, bias.size(-2))};
+  const Range queries{.begin = first.query,
+                      .end = bias.size(-2) == 1 ? end_query : lesser(end_query, bias.size(-2))};
   load_async(tile, filled, map, {rows, first.head, queries, kRows, {first.key, bias.size(-1)}},
              kRows);
 }
@@ -82,7 +86,7 @@ void find_items(SharedState<kConfig>& shared, const ForwardParams& params) {
   }
   Schedule schedule(params);
   auto assignments = shared.assignments();
-  auto notes = shared.notes();
+  [[maybe_unused]] auto notes = shared.notes();
   unsigned warpgroup = 0;
   int wanted_parity = 0;
   const auto draw = [&] {
@@ -151,13 +155,47 @@ void load_biases(const ForwardParams& params, const Assignment<kConfig.slabs>& w
   }
 }
 
-/// Loads Q, and then the bias if it comes in tiles.
+/// One warp's share of turning the blocks of an 8-bit V.
+template <ForwardConfig kConfig>
+class ValueTransposer {
+ public:
+  using Shared = SharedState<kConfig>;
+
+  ValueTransposer(Shared& shared, int share)
+      : from_(shared.raw_values()), to_(shared.values()), share_(share) {}
+
+  void run(int blocks) {
+#pragma unroll 1
+    for (; blocks > 0; --blocks, to_.advance()) {
+      Barrier& filled = to_.reserve();
+      transpose_bytes<Shared::kTransposingWarps>(from_.acquire(), to_.slot(), share_);
+      publish_to_async_units();
+      sync_warp();
+      filled.arrive();
+      from_.release();
+    }
+  }
+
+ private:
+  typename Shared::RawValues::Cursor from_;
+  typename Shared::ValueCursor to_;
+  int share_;
+};
+
+template <ForwardConfig kConfig>
+void transpose_values(SharedState<kConfig>& shared) {
+  ValueTransposer<kConfig> transposer(shared, 1);
+  for_each_assignment(shared, [&](const auto& work) { transposer.run(uniform(work.blocks)); });
+}
+
+/// Loads Q. Then it loads the bias if that comes in tiles, or helps with an 8-bit V.
 template <ForwardConfig kConfig>
 void load_queries(SharedState<kConfig>& shared, const ForwardParams& params) {
   const TileShape& shape = params.planner.tile;
   auto tiles = shared.queries();
   [[maybe_unused]] auto notes = shared.notes();
   [[maybe_unused]] auto biases = shared.biases();
+  [[maybe_unused]] ValueTransposer<kConfig> transposer(shared, 0);
   prefetch_map(params.q);
   wait_for_inputs(params);
   for_each_assignment(shared, [&](const auto& work) {
@@ -165,33 +203,57 @@ void load_queries(SharedState<kConfig>& shared, const ForwardParams& params) {
 #pragma unroll 1
     for (const Slab& slab : work.slabs) {
       Barrier& filled = tiles.reserve();
-      if (uniform(slab.keys) == 0) {
-        filled.arrive();
-      } else {
+      const auto load = [&](auto& tile, const TensorMap& map) {
+        if (uniform(slab.keys) == 0) return filled.arrive();
         const Range tokens{.begin = slab.queries.begin, .end = span.length};
-        load_async(tiles.slot(), filled, params.q,
-                   {span, work.item.first_head, tokens, shape.slab_tokens},
+        load_async(tile, filled, map, {span, work.item.first_head, tokens, shape.slab_tokens},
                    shape.slab_tokens * shape.heads);
-      }
+      };
+      load(shared.q_in(tiles.slot()), params.q);
+      if constexpr (kConfig.sums_dq) load(shared.dout_in(tiles.slot()), params.dq_pass.dout);
       tiles.advance();
     }
     if constexpr (kConfig.bias_stages > 0) load_biases<kConfig>(params, work, notes, biases);
+    if constexpr (kConfig.in_bytes()) transposer.run(uniform(work.blocks));
   });
 }
 
-/// Loads K or V. `wanted`, if given, is told when a long item nears its end.
-template <ForwardConfig kConfig, typename Cursor>
-void load_blocks(SharedState<kConfig>& shared, const ForwardParams& params, Cursor tiles,
-                 const CacheSource& source, Barrier* wanted) {
+/// K or V, and the ring that it goes to.
+template <typename Cursor>
+struct Feed {
+  Cursor tiles;
+  const CacheSource& source;
+
+  Feed(Cursor cursor, const CacheSource& from) : tiles(cursor), source(from) {
+    if (source.has_map) prefetch_map(source.map);
+  }
+
+  template <int kRows>
+  void gather(const PagedRows<kRows, /*kAligned=*/true>& rows, int head) {
+    Barrier& filled = tiles.reserve();
+    rows.copy(head, 0, Reuse::kLikely, filled, Destination{tiles.slot(), source});
+    filled.arrive_after_copies();
+    tiles.advance();
+  }
+
+  void load(const Box& box) {
+    load_async(tiles.slot(), tiles.reserve(), source.map, box, box.max_tokens);
+    tiles.advance();
+  }
+};
+
+/// Loads K, V or both. `wanted`, if given, is told when a long item nears its end.
+template <ForwardConfig kConfig, typename... Cursors>
+void load_blocks(SharedState<kConfig>& shared, const ForwardParams& params, Barrier* wanted,
+                 Feed<Cursors>... feeds) {
   constexpr int kRows = kConfig.key_rows;
   auto notes = shared.notes();
-  if (source.has_map) prefetch_map(source.map);
   wait_for_inputs(params);
   for_each_assignment(shared, [&](const auto& work) {
     const WorkItem& item = work.item;
     const int blocks = uniform(work.blocks);
 #pragma unroll 1
-    for (int later = blocks - 1; later >= 0; --later, tiles.advance()) {
+    for (int later = blocks - 1; later >= 0; --later) {
       if (wanted != nullptr && blocks > kDrawAheadBlocks && later + 1 == kDrawAheadBlocks) {
         wanted->arrive();
       }
@@ -200,13 +262,10 @@ void load_blocks(SharedState<kConfig>& shared, const ForwardParams& params, Curs
       if constexpr (kConfig.gather) {
         const PagedRows<kRows, /*kAligned=*/true> rows(
             params.planner.batch.pages, {item.sequence.keys, item.keys, tokens.begin},
-            source.has_map);
-        Barrier& filled = tiles.reserve();
-        rows.copy(item.kv_head, 0, Reuse::kLikely, filled, Destination{tiles.slot(), source});
-        filled.arrive_after_copies();
+            (feeds.source.has_map && ...));
+        (feeds.gather(rows, item.kv_head), ...);
       } else {
-        load_async(tiles.slot(), tiles.reserve(), source.map,
-                   {item.sequence.keys, item.kv_head, tokens, kRows}, kRows);
+        (feeds.load({item.sequence.keys, item.kv_head, tokens, kRows}), ...);
       }
     }
   });

@@ -16,9 +16,7 @@ class QuadExchange {
     const unsigned to = shared_address(row_of(lane_index() / 8 % kWords, lane_index() % 8));
     sync_warp();
     if constexpr (kWords == 4) {
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
-                   "r"(in.word[0]), "r"(in.word[1]), "r"(in.word[2]), "r"(in.word[3])
-                   : "memory");
+      store_matrices(to, in);
     } else {
       asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(to),
                    "r"(in.word[0]), "r"(in.word[1])

@@ -4,31 +4,36 @@
 #include "cuda/kernels/common/assignment.cuh"
 #include "cuda/kernels/common/shared_tile.cuh"
 #include "cuda/kernels/common/sparse_blocks.cuh"
-#include "cuda/kernels/sm90/bias_ring.cuh"
+#include "cuda/kernels/sm90/optional_ring.cuh"
 #include "cuda/kernels/sm90/quad_exchange.cuh"
 #include "cuda/kernels/sm90/sync.cuh"
 
 namespace onepass::cuda {
 
 template <ForwardConfig kConfig>
-struct SharedState
-    : BiasRing<SharedTile<kSlabRows, kConfig.key_rows>[kConfig.slabs], kConfig.bias_stages> {
+struct SharedState {
   static constexpr bool kHasBiasTiles = kConfig.bias_stages > 0;
-  static constexpr int kNoteSlots = kVariant.sparse ? 8 : 1;
   static constexpr int kSlabs = kConfig.slabs;
   static constexpr int kConsumerWarps = kSlabs * kWarpgroupWarps;
   static constexpr int kLoaderWarps = 3;
+  static constexpr int kTransposingWarps = 2;  ///< In bytes, two of the loaders do that.
   static constexpr int kQuerySlots = kConfig.query_stages * kSlabs;
   static constexpr int kKeySlots = kConfig.key_stages;
   /// One being worked on, one for each block in flight, and one being looked up.
   static constexpr int kAssignmentSlots = kKeySlots + 2;
 
   using Work = Assignment<kSlabs>;
-  using QueryTile = SharedTile<kSlabRows, kConfig.head_dim>;
-  using KeyTile = SharedTile<kConfig.key_rows, kConfig.head_dim>;
-  using ValueTile = SharedTile<kConfig.key_rows, kConfig.value_dim>;
+  using QueryTile = SharedTile<kSlabRows, kConfig.query_units()>;
+  using KeyTile = SharedTile<kConfig.key_rows, kConfig.key_units()>;
+  using LoadedValues = SharedTile<kConfig.key_rows, kConfig.value_units()>;
+  /// In bytes, its rows are the columns of V.
+  using ValueTile = SharedTile<kConfig.in_bytes() ? 2 * kConfig.value_units() : kConfig.key_rows,
+                               kConfig.in_bytes() ? kConfig.key_rows / 2 : kConfig.value_dim>;
+  using RawValues = OptionalRing<LoadedValues, kConfig.in_bytes() ? kKeySlots : 0>;
+  using Biases = OptionalRing<SharedTile<kSlabRows, kConfig.key_rows>[kSlabs], kConfig.bias_stages>;
+  /// Under a sparse mask: which block comes next.
+  using Notes = OptionalRing<BlockNote, kVariant.sparse ? 8 : 0>;
   using WorkCursor = RingCursor<Work, kAssignmentSlots>;
-  using NoteCursor = RingCursor<BlockNote, kNoteSlots>;
   using QueryCursor = RingCursor<QueryTile, kQuerySlots>;
   using KeyCursor = RingCursor<KeyTile, kKeySlots>;
   using ValueCursor = RingCursor<ValueTile, kKeySlots>;
@@ -36,32 +41,48 @@ struct SharedState
   QueryTile query_tiles[kQuerySlots];  ///< The slabs of an item take neighbouring slots.
   KeyTile key_tiles[kKeySlots];
   ValueTile value_tiles[kKeySlots];
+  [[no_unique_address]] RawValues raw_value_tiles;
+  [[no_unique_address]] Biases bias_tiles;
   QuadExchange<kConfig.store_words()> exchanges[kConsumerWarps];
   Work assignment_slots[kAssignmentSlots];
-  BlockNote note_slots[kNoteSlots];  ///< Under a sparse mask: which block comes next.
+  Notes note_slots;
 
   RingBarriers<kQuerySlots> query_barriers;
   RingBarriers<kKeySlots> key_barriers;
   RingBarriers<kKeySlots> value_barriers;
   RingBarriers<kAssignmentSlots> assignment_barriers;
-  RingBarriers<kNoteSlots> note_barriers;
-  RingBarriers<greater(kConfig.bias_stages, 1)> bias_barriers;
+  typename RawValues::Barriers raw_value_barriers;
+  typename Biases::Barriers bias_barriers;
+  Notes::Barriers note_barriers;
   Barrier item_wanted;  ///< The key loader is about to run out of work.
 
   WorkCursor assignments() { return {assignment_slots, assignment_barriers}; }
   QueryCursor queries(int slab = 0) { return {query_tiles, query_barriers, slab}; }
   KeyCursor keys() { return {key_tiles, key_barriers}; }
   ValueCursor values() { return {value_tiles, value_barriers}; }
-  NoteCursor notes() { return {note_slots, note_barriers}; }
-  auto biases() { return this->bias_cursor(bias_barriers); }
+  typename RawValues::Cursor raw_values() { return raw_value_tiles.cursor(raw_value_barriers); }
+  typename Biases::Cursor biases() { return bias_tiles.cursor(bias_barriers); }
+  Notes::Cursor notes() { return note_slots.cursor(note_barriers); }
+
+  static auto& q_in(QueryTile& tile) { return tile.template columns<kConfig.key_units()>(0); }
+  static auto& dout_in(QueryTile& tile) {
+    return tile.template columns<kConfig.value_dim>(kConfig.dout_column());
+  }
+
+  /// The calling warp's own.
+  auto& exchange() { return exchanges[thread_index() / kWarpThreads - kWarpgroupWarps]; }
 
   /// The next block of an item that has `later_blocks` after it.
-  static BlockNote take_note(NoteCursor& notes, int later_blocks) {
-    if constexpr (!kVariant.sparse) return {.block = later_blocks};
-    const BlockNote written = notes.acquire();
-    const BlockNote note{uniform(written.block), uniform(written.coverages)};
-    notes.release();
-    return note;
+  template <typename Cursor>
+  static BlockNote take_note(Cursor& notes, int later_blocks) {
+    if constexpr (kVariant.sparse) {
+      const BlockNote written = notes.acquire();
+      const BlockNote note{uniform(written.block), uniform(written.coverages)};
+      notes.release();
+      return note;
+    } else {
+      return {.block = later_blocks};
+    }
   }
 
   /// The whole block calls this. The copy engine fills `loaded_rows` rows of a query tile,
@@ -70,12 +91,14 @@ struct SharedState
     const int thread = thread_index();
     if (thread < kWarpThreads && elected()) {
       assignment_barriers.init(kConsumerWarps + kLoaderWarps);
-      query_barriers.init(kWarpgroupWarps);
-      key_barriers.init(kConsumerWarps, kConfig.gather ? kWarpThreads : 1);
-      value_barriers.init(kConsumerWarps, kConfig.gather ? kWarpThreads : 1);
+      query_barriers.init(kWarpgroupWarps, kConfig.sums_dq ? 2 : 1);
+      constexpr int kLoadArrivals = kConfig.gather ? kWarpThreads : 1;
+      key_barriers.init(kConsumerWarps, kLoadArrivals);
+      value_barriers.init(kConsumerWarps, kConfig.in_bytes() ? kTransposingWarps : kLoadArrivals);
+      raw_value_barriers.init(kTransposingWarps, kLoadArrivals);
+      bias_barriers.init(kConsumerWarps, kSlabs);
+      note_barriers.init(kConsumerWarps + (kConfig.in_bytes() ? 1 : 2) + (kHasBiasTiles ? 1 : 0));
       item_wanted.init(1);
-      if constexpr (kVariant.sparse) note_barriers.init(kConsumerWarps + (kHasBiasTiles ? 3 : 2));
-      if constexpr (kHasBiasTiles) bias_barriers.init(kConsumerWarps, kSlabs);
     }
 
     // Spare rows take part in their warp's votes, so old memory there could change its bits.

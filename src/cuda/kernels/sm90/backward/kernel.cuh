@@ -16,7 +16,7 @@ void produce(BackwardState<kConfig>& shared, const BackwardParams& params, int w
     find_jobs(shared, params);
   } else if (warp == 1) {
     load_steps(shared, params);
-  } else if constexpr (kConfig.sums_dq_and_dk) {
+  } else if constexpr (kConfig.sums_dq) {
     if (warp == 2) {
       await_turns(shared, params);
     } else {
@@ -33,7 +33,7 @@ void sum_for_keys(BackwardState<kConfig>& shared, const BackwardParams& params, 
 
 template <BackwardConfig kConfig>
 void sum_for_queries(BackwardState<kConfig>& shared, const BackwardParams& params) {
-  if constexpr (kConfig.sums_dq_and_dk) {
+  if constexpr (kConfig.sums_dq) {
     QueryLoop<kConfig> loop(shared, params);
     shared.for_each_job([&](const Job&, int steps) { loop.run(steps); });
   }
@@ -45,13 +45,14 @@ extern "C" __global__ __launch_bounds__(kBackwardThreads, 1) void onepass_backwa
   BackwardState<kBackward>& shared = backward_shared[0];
   static_assert(sizeof(shared) <= kSharedBytes, "the tiles must fit in shared memory");
 
-  let_next_kernel_start();
   shared.init();
   prefetch_map(params.q);
   prefetch_map(params.k);
   prefetch_map(params.v);
   prefetch_map(params.dout);
+  // In this order, because the pass for dQ runs beside this kernel and does not wait for itself.
   wait_for_previous_kernel();
+  let_next_kernel_start();
 
   const int warp = uniform(thread_index() / kWarpThreads);
   const int warpgroup = warp / kWarpgroupWarps;

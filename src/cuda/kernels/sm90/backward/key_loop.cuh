@@ -69,7 +69,7 @@ class KeyLoop {
 
  private:
   static constexpr int kQueries = kConfig.query_rows;
-  static constexpr bool kSumsDk = kConfig.sums_dq_and_dk;
+  static constexpr bool kSumsDk = kConfig.sums_dk;
   static constexpr bool kSumsDv = kConfig.sums_dv;
   using Scores = Accumulator<kQueries>;
   using Weights = Operand<kQueries>;
@@ -96,7 +96,7 @@ class KeyLoop {
       Weights dscores =
           score_gradients(weights, kConfig.two_weights() ? sloped : weights, kept, rows);
       start_sum(dk_, dscores, shared_.tile_at(queries_));
-      share(dscores);
+      if constexpr (kConfig.sums_dq) share(dscores);
       wait_for<0>(dk_);
       queries_.release();
     } else {
@@ -133,7 +133,12 @@ class KeyLoop {
       kept.drop_others(probabilities);
       start_sum(dv_, probabilities, shared_.tile_at(douts_));
     }
-    dscores_.await_empty();  // Its loop also keeps ptxas from moving the next wait up.
+    // The loop of either wait also keeps ptxas from moving the next one up.
+    if constexpr (kConfig.sums_dq) {
+      dscores_.await_empty();
+    } else {
+      keys_.acquire();
+    }
     if constexpr (kSumsDv) {
       wait_for<0>(dv_);
       douts_.release();
@@ -159,7 +164,7 @@ class KeyLoop {
     queries_.skip();
     release_bias();
     douts_.release();
-    if constexpr (kSumsDk) {
+    if constexpr (kConfig.sums_dq) {
       dscores_.await_empty();
       share({});
     }
@@ -215,7 +220,7 @@ class KeyLoop {
   typename Shared::Queries::Cursor queries_;
   typename Shared::Douts::Cursor douts_;
   typename Shared::Dscores::Cursor dscores_;
-  typename Shared::BiasCursor biases_;
+  typename Shared::Biases::Cursor biases_;
   DropoutStream dropout_;
 
   Accumulator<kConfig.head_dim> dk_{};

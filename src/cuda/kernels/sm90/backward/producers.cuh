@@ -35,7 +35,7 @@ void find_jobs(BackwardState<kConfig>& shared, const BackwardParams& params) {
     filled.arrive();
 
     load_block(keys, params.k, job.item);
-    if constexpr (kConfig.sums_dq_and_dk) load_block(values, params.v, job.item);
+    if constexpr (kConfig.sums_dk) load_block(values, params.v, job.item);
     if (uniform(job.steps) > kDrawAheadSteps) {
       shared.job_wanted.wait(wanted_parity);
       wanted_parity ^= 1;

@@ -62,11 +62,7 @@ template <int kRows, int kColumns>
 void store_operand(const Operand<kColumns>& operand, SharedTile<kRows, kColumns>& tile,
                    int first_row) {
   unrolled<Operand<kColumns>::kSteps>([&](int step) {
-    const auto& word = operand.step[step].word;
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     tile.step_address(first_row, step).bytes),
-                 "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3])
-                 : "memory");
+    store_matrices(tile.step_address(first_row, step).bytes, operand.step[step]);
   });
 }
 

@@ -3,7 +3,7 @@
 
 #include "cuda/kernels/common/key_jobs.cuh"
 #include "cuda/kernels/common/query_statistics.cuh"
-#include "cuda/kernels/sm90/bias_ring.cuh"
+#include "cuda/kernels/sm90/optional_ring.cuh"
 #include "cuda/kernels/sm90/quad_exchange.cuh"
 #include "cuda/kernels/sm90/sync.cuh"
 
@@ -30,12 +30,12 @@ struct Ring {
 };
 
 template <BackwardConfig kConfig>
-struct BackwardState : BiasRing<SharedTile<kConfig.query_rows, kItemKeys>, kConfig.bias_stages> {
+struct BackwardState {
   static constexpr int kQueries = kConfig.query_rows;
   static constexpr int kKeyWarps = kKeySlabs * kWarpgroupWarps;
-  static constexpr int kQueryWarps = kConfig.sums_dq_and_dk ? kWarpgroupWarps : 0;
-  /// A kernel that sums only dV leaves the rings of V and dS idle.
-  static constexpr int kValueRows = kConfig.sums_dq_and_dk ? kItemKeys : 1;
+  static constexpr int kQueryWarps = kConfig.sums_dq ? kWarpgroupWarps : 0;
+  /// Without dK the ring of V is idle, and without dQ that of dS.
+  static constexpr int kValueRows = kConfig.sums_dk ? kItemKeys : 1;
 
   using QueryTile = SharedTile<kQueries, kConfig.head_dim>;
   using DoutTile = SharedTile<kQueries, kConfig.value_dim>;
@@ -51,7 +51,9 @@ struct BackwardState : BiasRing<SharedTile<kConfig.query_rows, kItemKeys>, kConf
   using Values = Ring<SharedTile<kValueRows, kConfig.value_dim>, kConfig.value_stages>;
   using Queries = Ring<QueryStep, kConfig.query_stages>;
   using Douts = Ring<DoutTile, kConfig.dout_stages>;
-  using Dscores = Ring<SharedTile<kValueRows, kQueries>, kConfig.dscore_stages>;
+  using Dscores =
+      Ring<SharedTile<kConfig.sums_dq ? kItemKeys : 1, kQueries>, kConfig.dscore_stages>;
+  using Biases = OptionalRing<SharedTile<kQueries, kItemKeys>, kConfig.bias_stages>;
   using Jobs = Ring<Job, 4>;
   using Deliveries = Ring<Delivery, 4>;
 
@@ -60,6 +62,7 @@ struct BackwardState : BiasRing<SharedTile<kConfig.query_rows, kItemKeys>, kConf
   typename Queries::Slots query_slots;
   typename Douts::Slots dout_slots;
   typename Dscores::Slots dscore_slots;
+  [[no_unique_address]] Biases bias_slots;
   QuadExchange<4> exchanges[kKeyWarps + kQueryWarps];
   Jobs::Slots job_slots;
   Deliveries::Slots delivery_slots;
@@ -72,7 +75,7 @@ struct BackwardState : BiasRing<SharedTile<kConfig.query_rows, kItemKeys>, kConf
   typename Dscores::Barriers dscore_barriers;
   Jobs::Barriers job_barriers;
   Deliveries::Barriers delivery_barriers;
-  RingBarriers<greater(kConfig.bias_stages, 1)> bias_barriers;
+  typename Biases::Barriers bias_barriers;
   Barrier job_wanted;  ///< The query loader is about to run out of work.
 
   typename Keys::Cursor keys() { return {key_slots, key_barriers}; }
@@ -82,7 +85,7 @@ struct BackwardState : BiasRing<SharedTile<kConfig.query_rows, kItemKeys>, kConf
   typename Dscores::Cursor dscores() { return {dscore_slots, dscore_barriers}; }
   Jobs::Cursor jobs() { return {job_slots, job_barriers}; }
   Deliveries::Cursor deliveries() { return {delivery_slots, delivery_barriers}; }
-  auto biases() { return this->bias_cursor(bias_barriers); }
+  typename Biases::Cursor biases() { return bias_slots.cursor(bias_barriers); }
 
   QueryTile& tile_at(const typename Queries::Cursor& cursor) {
     return swapped(cursor.slot().tile, dout_slots[0], cursor.parity());
@@ -98,7 +101,7 @@ struct BackwardState : BiasRing<SharedTile<kConfig.query_rows, kItemKeys>, kConf
   /// The whole block calls this.
   void init() {
     if (thread_index() < kWarpThreads && elected()) {
-      job_barriers.init(kKeyWarps + kQueryWarps + (kConfig.sums_dq_and_dk ? 3 : 1));
+      job_barriers.init(kKeyWarps + kQueryWarps + (kConfig.sums_dq ? 3 : 1));
       key_barriers.init(kKeyWarps + kQueryWarps);
       value_barriers.init(kKeyWarps);
       query_barriers.init(kKeyWarps, 2);  // The tile and its statistics arrive apart.
@@ -110,7 +113,7 @@ struct BackwardState : BiasRing<SharedTile<kConfig.query_rows, kItemKeys>, kConf
         delivery.added.init(kWarpgroupWarps);
       }
       job_wanted.init(1);
-      if constexpr (kConfig.bias_stages > 0) bias_barriers.init(kKeyWarps);
+      bias_barriers.init(kKeyWarps);
     }
     publish_to_async_units();
     sync_block();
