@@ -1,5 +1,5 @@
-/* The C API, in C99. It mirrors problem.hpp, attention.hpp and plan.hpp, which define each field's
- * meaning. Every function is safe to call from many threads. */
+/* The C API, in C99. It mirrors problem.hpp, masks.hpp, attention.hpp and plan.hpp, which define
+ * each field's meaning. Every function is safe to call from many threads. */
 #ifndef ONEPASS_ONEPASS_H
 #define ONEPASS_ONEPASS_H
 
@@ -29,7 +29,8 @@ enum {
   ONEPASS_FLOAT8,
   ONEPASS_INT8,
   ONEPASS_INT4_PAIR,
-  ONEPASS_Q8_0 = 9,
+  ONEPASS_BOOL,
+  ONEPASS_Q8_0,
   ONEPASS_Q4_0,
   ONEPASS_Q4_1,
   ONEPASS_Q5_0,
@@ -49,6 +50,38 @@ typedef struct onepass_tensor {
   int64_t shape[4];
   int64_t strides[4]; /* In elements. */
 } onepass_tensor;
+
+/* The patterns of masks.hpp, and their tensors in order. Those in brackets are optional. */
+enum {
+  ONEPASS_NO_PATTERN,
+  ONEPASS_BOOLEAN_MASK,       /* keep */
+  ONEPASS_BLOCK_LISTS,        /* counts, indices, [more counts, more indices] */
+  ONEPASS_BLOCKS_AND_COLUMNS, /* block counts, block offsets, column counts, column indices */
+  ONEPASS_DOCUMENTS,          /* ids, [query_ids] */
+  ONEPASS_PREFIX_LM,          /* lengths */
+  ONEPASS_TREE,               /* parents */
+  ONEPASS_INTERVALS           /* begin, [end], [second_begin], [second_end] */
+};
+
+typedef struct onepass_pattern {
+  int32_t kind; /* ONEPASS_NO_PATTERN, ... */
+  onepass_tensor tensors[4];
+  int64_t block_queries; /* 0: the pattern's default. */
+  int64_t block_keys;
+} onepass_pattern;
+
+typedef struct onepass_named_tensor {
+  const char* name;
+  onepass_tensor tensor;
+} onepass_named_tensor;
+
+/* The caller's C++, which is compiled into the CUDA kernels. */
+typedef struct onepass_function {
+  const char* body;       /* NULL: there is no function. */
+  const char* derivative; /* May be NULL. */
+  const onepass_named_tensor* tensors;
+  size_t tensor_count;
+} onepass_function;
 
 /* Start from onepass_problem_init. */
 typedef struct onepass_problem {
@@ -93,6 +126,14 @@ typedef struct onepass_problem {
   bool batch_invariant;
   bool quantize;        /* The fast mode, which is lossy. */
   int64_t max_seqlen_q; /* A hint. 0: unknown. */
+
+  onepass_pattern pattern;
+  onepass_function mask_function;
+  onepass_tensor mask_tiles; /* Optional, like bias and seed. */
+  onepass_tensor bias;
+  onepass_function score_function;
+  float dropout; /* The chance that a probability is zeroed. */
+  onepass_tensor seed;
 } onepass_problem;
 
 /* All zeros are the defaults. */
@@ -121,6 +162,13 @@ onepass_status onepass_plan_words(int64_t batch, int64_t* words);
 onepass_status onepass_make_plan(const onepass_problem* problem,
                                  const onepass_execution* execution);
 
+/* Stores in *words how long problem->mask_tiles must be. */
+onepass_status onepass_mask_tile_words(const onepass_problem* problem, int64_t* words);
+
+/* Fills problem->mask_tiles. execution may be NULL. On CUDA the work is queued on the stream. */
+onepass_status onepass_make_mask_tiles(const onepass_problem* problem,
+                                       const onepass_execution* execution);
+
 /* The tensors that backward.hpp adds to the forward call. Start from all zeros. */
 typedef struct onepass_gradients {
   onepass_tensor dout;
@@ -129,13 +177,14 @@ typedef struct onepass_gradients {
   onepass_tensor dk;
   onepass_tensor dv;
   onepass_tensor dsinks; /* Optional. */
+  onepass_tensor dbias;  /* Optional. */
 } onepass_gradients;
 
 /* Stores in *bytes how much workspace onepass_attention_backward needs. */
 onepass_status onepass_backward_workspace_bytes(const onepass_problem* problem,
                                                 const onepass_gradients* gradients, size_t* bytes);
 
-/* Fills dq, dk, dv and dsinks. The problem's out and lse are inputs. */
+/* Fills dq, dk, dv, dsinks and dbias. The problem's out and lse are inputs. */
 onepass_status onepass_attention_backward(const onepass_problem* problem,
                                           const onepass_gradients* gradients,
                                           const onepass_execution* execution);

@@ -109,13 +109,22 @@ void bind_check(nb::module_& module) {
 }
 
 void bind_warm(nb::module_& module) {
+  nb::enum_<MaskKind>(module, "MaskKind")
+      .value("none", MaskKind::kNone)
+      .value("boolean", MaskKind::kBoolean)
+      .value("blocks", MaskKind::kBlocks)
+      .value("documents", MaskKind::kDocuments)
+      .value("prefix_lm", MaskKind::kPrefixLm)
+      .value("tree", MaskKind::kTree)
+      .value("intervals", MaskKind::kIntervals);
   nb::class_<LayerKind>(module, "LayerKind")
       .def(nb::init<DType, int, int, bool, bool, std::optional<DType>, bool, bool, bool, bool, bool,
-                    bool>(),
+                    bool, MaskKind, std::optional<DType>, bool, bool, bool>(),
            "dtype"_a, "head_dim"_a, "value_dim"_a, "softcap"_a = false, "alibi"_a = false,
            nb::kw_only(), "cache_dtype"_a = nb::none(), "float8_queries"_a = false,
            "latent"_a = false, "paged"_a = false, "batch_invariant"_a = false, "quantize"_a = false,
-           "backward"_a = false)
+           "backward"_a = false, "mask"_a = MaskKind::kNone, "bias_dtype"_a = nb::none(),
+           "bias_is_aligned"_a = true, "bias_gradient"_a = false, "dropout"_a = false)
       .def_ro("dtype", &LayerKind::dtype)
       .def_ro("head_dim", &LayerKind::head_dim)
       .def_ro("value_dim", &LayerKind::value_dim)
@@ -126,6 +135,11 @@ void bind_warm(nb::module_& module) {
       .def_ro("latent", &LayerKind::latent)
       .def_ro("paged", &LayerKind::paged)
       .def_ro("batch_invariant", &LayerKind::batch_invariant)
+      .def_ro("mask", &LayerKind::mask)
+      .def_ro("bias_dtype", &LayerKind::bias_dtype)
+      .def_ro("bias_is_aligned", &LayerKind::bias_is_aligned)
+      .def_ro("bias_gradient", &LayerKind::bias_gradient)
+      .def_ro("dropout", &LayerKind::dropout)
       .def_ro("quantize", &LayerKind::quantize)
       .def_rw("backward", &LayerKind::backward);
   nb::class_<WarmedKernel>(module, "WarmedKernel")

@@ -7,12 +7,13 @@ from onepass import _native, masks
 from onepass._attention import attention, plan
 from onepass._backward import attention_backward
 from onepass._cache import append, merge, write_cache
-from onepass._native import DType, LayerKind, Verdict, backends, check, check_cases, warm
+from onepass._native import DType, LayerKind, MaskKind, Verdict, backends, check, check_cases, warm
 from onepass._variants import ScoreFunction
 
 __all__ = [
     "DType",
     "LayerKind",
+    "MaskKind",
     "ScoreFunction",
     "Verdict",
     "append",

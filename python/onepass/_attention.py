@@ -1,6 +1,7 @@
 """The native calls: their signatures, and the choice of a framework's adapter."""
 
 import sys
+from numbers import Integral
 from types import ModuleType
 from typing import Any, Literal, TypeVar
 
@@ -24,6 +25,15 @@ def adapter_of(name: str, array: object) -> ModuleType:
     if (numpy := sys.modules.get("numpy")) and isinstance(array, numpy.ndarray):
         return _adapters.for_numpy
     raise TypeError(f"{name} must be a numpy.ndarray or a torch.Tensor, not {type(array).__name__}")
+
+
+def seed_array(adapter: ModuleType, q: object, seed: Any) -> Any:
+    """On q's device. For None, it is drawn there."""
+    if seed is None:
+        return adapter.new_seed(q, None)
+    if isinstance(seed, Integral):
+        return adapter.new_seed(q, (int(seed) + 2**63) % 2**64 - 2**63)
+    return seed.reshape(1) if getattr(seed, "ndim", None) == 0 else seed
 
 
 def attention(
@@ -142,9 +152,9 @@ def attention(
     variant = None
     if mask is not None or bias is not None or score_function is not None or dropout:
         if out is TILES_ONLY:
-            variant = variant_of(q, adapter.new_seed, mask)
-            return adapter.mask_tiles(q, k, v, qv, metadata, settings, variant)
-        variant = variant_of(q, adapter.new_seed, mask, bias, score_function, dropout, seed)
+            return adapter.mask_tiles(q, k, v, qv, metadata, settings, variant_of(mask))
+        seed = seed_array(adapter, q, seed) if dropout else None
+        variant = variant_of(mask, bias, score_function, dropout, seed)
     return adapter.attention(
         q, k, v, qv, alibi_slopes, sinks, metadata, settings, variant, out, return_lse
     )

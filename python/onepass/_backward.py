@@ -1,6 +1,6 @@
 """The gradients of attention, for callers that do their own differentiation."""
 
-from onepass._attention import Alignment, Array, Window, adapter_of
+from onepass._attention import Alignment, Array, Window, adapter_of, seed_array
 from onepass._variants import Mask, ScoreFunction, variant_of
 
 MAX_HEAD_SIZE = 256  # Of a call that has gradients.
@@ -68,7 +68,8 @@ def attention_backward(
     if mask is not None or bias is not None or score_function is not None or dropout:
         if dropout and seed is None:
             raise ValueError("dropout needs the seed that the forward call was given")
-        variant = variant_of(q, adapter.new_seed, mask, bias, score_function, dropout, seed)
+        seed = seed_array(adapter, q, seed) if dropout else None
+        variant = variant_of(mask, bias, score_function, dropout, seed)
     gradients: tuple[Array, ...] = adapter.attention_backward(
         (dout, dlse, q, k, v, out, lse, alibi_slopes, sinks),
         (cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k),

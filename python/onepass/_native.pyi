@@ -148,6 +148,15 @@ class CheckResult:
 def check_cases() -> list[str]: ...
 def check(name: str, device: DeviceInfo) -> CheckResult: ...
 
+class MaskKind(enum.Enum):
+    none = 0
+    boolean = 1
+    blocks = 2
+    documents = 3
+    prefix_lm = 4
+    tree = 5
+    intervals = 6
+
 class LayerKind:
     dtype: DType
     head_dim: int
@@ -161,6 +170,11 @@ class LayerKind:
     batch_invariant: bool
     quantize: bool
     backward: bool
+    mask: MaskKind
+    bias_dtype: DType | None
+    bias_is_aligned: bool
+    bias_gradient: bool
+    dropout: bool
     def __init__(
         self,
         dtype: DType,
@@ -176,6 +190,11 @@ class LayerKind:
         batch_invariant: bool = False,
         quantize: bool = False,
         backward: bool = False,
+        mask: MaskKind = ...,
+        bias_dtype: DType | None = None,
+        bias_is_aligned: bool = True,
+        bias_gradient: bool = False,
+        dropout: bool = False,
     ) -> None: ...
 
 class WarmedKernel:

@@ -1,6 +1,5 @@
 """Mask patterns, bias, dropout and the caller's functions, in the form that native calls take."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -100,17 +99,9 @@ class Variant(NamedTuple):
 
 
 def variant_of(
-    q: Any, new_seed: Callable[[Any, int | None], object], mask: object, bias: object = None,
-    score_function: ScoreFunction | None = None, dropout: float = 0, seed: Any = None,
+    mask: object, bias: object = None, score_function: ScoreFunction | None = None,
+    dropout: float = 0, seed: object = None,
 ) -> Variant:  # fmt: skip
-    """`new_seed` puts an integer seed on q's device, or draws one there if given None."""
-    if not dropout:
-        dropout, seed = 0, None
-    elif seed is None or isinstance(seed, int):
-        seed = new_seed(q, None if seed is None else (seed + 2**63) % 2**64 - 2**63)
-    elif getattr(seed, "ndim", None) == 0:
-        seed = seed.reshape(1)
-
     whole = as_mask(mask)
     arrays = (seed, whole.tiles, *whole.arrays)
     mask_texts, score_texts = ("", ""), ("", "", "")
@@ -123,5 +114,5 @@ def variant_of(
             raise TypeError(f"score_function must be a onepass.ScoreFunction, not {kind}")
         score_texts = score_function.body, score_function.names, score_function.derivative
         arrays += score_function.tensors
-    settings = Settings(whole.pattern, *whole.block, *mask_texts, *score_texts, dropout)
+    settings = Settings(whole.pattern, *whole.block, *mask_texts, *score_texts, dropout or 0)
     return Variant(bias, arrays, settings)

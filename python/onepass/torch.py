@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 import onepass
+from onepass._adapters.torch_operator import OPTIONS_SCHEMA
 from onepass._attention import Alignment
-from onepass.compat._mapping import refuse_dropout
 
 __all__ = ["scaled_dot_product_attention", "serving_sdpa"]
 
@@ -20,21 +20,26 @@ def scaled_dot_product_attention(
     dropout_p: float = 0.0, is_causal: bool = False, *, scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:  # fmt: skip
-    """As PyTorch's: tensors are (..., heads, tokens, dim), and `is_causal` aligns top left.
-
-    Raises:
-        NotImplementedError: `dropout_p` is not 0, or `attn_mask` is not a `CausalBias`.
-    """
-    refuse_dropout(dropout_p)
-    align = _alignment(attn_mask, is_causal, query, key)
+    """As PyTorch's: tensors are (..., heads, tokens, dim), and `is_causal` aligns top left."""
     (q, k, v), leading = _with_four_axes(query, key, value, enable_gqa)
+    align: Alignment = "top_left"
+    mask = bias = None
+    if attn_mask is not None:
+        if is_causal:
+            raise ValueError("attn_mask and is_causal cannot be given together")
+        if isinstance(attn_mask, CausalBias):
+            is_causal, align = True, _alignment(attn_mask, query, key)
+        elif attn_mask.dtype == torch.bool:
+            mask = _with_one_batch_axis(attn_mask, leading)
+        else:
+            bias = _with_one_batch_axis(attn_mask, leading)
 
     # As in PyTorch, a contiguous query gives a contiguous result, of which callers take views.
     contiguous = query.is_contiguous()
-    in_place = contiguous and _may_take_out(q, k, v)
+    in_place = contiguous and _may_take_out(q, k, v, bias)
     out: Tensor = onepass.attention(
         q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale=scale, align=align,
-        causal=is_causal or attn_mask is not None,
+        causal=is_causal, mask=mask, bias=bias, dropout=dropout_p,
         out=q.new_empty(*q.shape[:3], v.shape[3]).transpose(1, 2) if in_place else None,
     ).transpose(1, 2)  # fmt: skip
     out = out.contiguous() if contiguous else out
@@ -48,8 +53,8 @@ def serving_sdpa() -> Iterator[None]:
     It takes the operator's place in the dispatcher. So it comes before PyTorch's choice among its
     own kernels, and also catches callers that imported the function earlier or call it from C++.
     """
-    # torch.compile's disk cache does not know who serves an operator.
-    tag = f"{torch.compiler.config.cache_key_tag} onepass"
+    # torch.compile's disk cache does not know who serves an operator, or with what arguments.
+    tag = f"{torch.compiler.config.cache_key_tag} onepass {onepass.__version__} {OPTIONS_SCHEMA}"
     with (
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         torch.library._scoped_library("aten", "IMPL") as library,
@@ -62,16 +67,7 @@ def serving_sdpa() -> Iterator[None]:
         yield
 
 
-def _alignment(attn_mask: Tensor | None, is_causal: bool, query: Tensor, key: Tensor) -> Alignment:
-    if attn_mask is None:
-        return "top_left"
-    if not isinstance(attn_mask, CausalBias):
-        raise NotImplementedError(
-            "attn_mask must be None, causal_upper_left or causal_lower_right: onepass takes no "
-            "arbitrary mask. onepass.attention has windows, and lengths for padded batches"
-        )
-    if is_causal:
-        raise ValueError("attn_mask and is_causal cannot be given together")
+def _alignment(attn_mask: CausalBias, query: Tensor, key: Tensor) -> Alignment:
     sizes, tokens = (attn_mask.seq_len_q, attn_mask.seq_len_kv), (query.shape[-2], key.shape[-2])
     if sizes != tokens:
         raise ValueError(f"attn_mask is for {sizes} tokens, but query and key have {tokens}")
@@ -113,7 +109,21 @@ def _with_four_axes(
     return flat, (*batches, heads) if rank > 2 else ()
 
 
-def _may_take_out(q: Tensor, k: Tensor, v: Tensor) -> bool:
+def _with_one_batch_axis(attn_mask: Tensor, leading: tuple[int, ...]) -> Tensor:
+    """`leading` is the result's axes before its tokens."""
+    if attn_mask.ndim > len(leading) + 2:
+        raise ValueError(
+            f"attn_mask of shape {tuple(attn_mask.shape)} has more axes than the result"
+        )
+    if len(leading) <= 2:
+        return attn_mask
+    last = (1, 1, 1, *attn_mask.shape)[-3:]
+    if math.prod(attn_mask.shape[:-3]) == 1:
+        return attn_mask.reshape(last)
+    return attn_mask.expand(*leading[:-1], *last).flatten(0, -4)
+
+
+def _may_take_out(*inputs: Tensor | None) -> bool:
     """A call with `out` has no gradients, and is not autocast."""
-    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
     return not (trains or torch._C._is_any_autocast_enabled())

@@ -31,6 +31,7 @@ std::int64_t mask_tile_words(const Problem& problem) {
 void make_mask_tiles(const Problem& problem, const Execution& execution) {
   require(problem.mask.tiles.has_value(),
           "tiles is needed: it is the tensor that make_mask_tiles fills");
+  validate(execution);
   const Call call = validate(problem);
   if (!call.empty()) backend_of(call.device.kind).make_mask_tiles(call, execution);
 }

@@ -53,6 +53,7 @@ class Fixture {
   /// Every tensor that `problem` has, but for those of its functions.
   static std::vector<Tensor*> tensors_of(Problem& problem);
   static std::vector<Tensor*> tensors_of(BackwardProblem& problem);
+  static std::vector<Tensor*> tensors_of(Pattern& pattern);  ///< In the order of its fields.
 
   /// Poisons the elements of the outputs again, and nothing between them.
   void poison_outputs();
@@ -76,7 +77,6 @@ class Fixture {
   void complete_backward(BackwardProblem& gradients, bool merged);
 
   // These are in fixture_variant.cpp.
-  static std::vector<Tensor*> variant_tensors_of(Problem& problem);
   Tensor empty_table(const char* name, const Contents& contents);
   Tensor filled_table(const Contents& contents);
   void add_variant();

@@ -55,9 +55,8 @@ int longest(const Lengths& lengths) {
 
 }  // namespace
 
-std::vector<Tensor*> Fixture::variant_tensors_of(Problem& problem) {
-  return with_given(std::visit(PatternTensors{}, problem.mask.pattern),
-                    {&problem.mask.tiles, &problem.bias, &problem.dropout.seed});
+std::vector<Tensor*> Fixture::tensors_of(Pattern& pattern) {
+  return std::visit(PatternTensors{}, pattern);
 }
 
 /// It has `contents`' shape and layout, and holds poison.

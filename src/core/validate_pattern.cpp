@@ -78,8 +78,12 @@ class PatternValidator {
     axes.require_divisor_of_heads(-3);
     axes.require_queries(-2, mask.block.queries);
     axes.require_keys(-1, mask.block.keys);
-    view.tables[0] = table_of(keep);
-    shape_bits(view, view.tables[0], view.tables[0].size(-1));
+    Table& table = view.tables[0] = table_of(keep);
+    // Frameworks expand masks with a stride of 0, and the copies need no bits of their own.
+    for (int axis = 0; axis < Table::kRank; ++axis) {
+      if (table && table.byte_strides[axis] == 0) table.sizes[axis] = 1;
+    }
+    shape_bits(view, table, table.size(-1));
     return view;
   }
 

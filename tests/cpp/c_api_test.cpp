@@ -10,6 +10,7 @@
 #include "conformance/compare.hpp"
 #include "conformance/compare_gradients.hpp"
 #include "conformance/fixture.hpp"
+#include "conformance/patterns.hpp"
 #include "onepass/onepass.h"
 
 namespace onepass::conformance {
@@ -86,6 +87,68 @@ TEST(CApi, ComputesGradients) {
 
   EXPECT_EQ(onepass_attention_backward(&problem, nullptr, &execution), ONEPASS_INVALID_ARGUMENT);
   EXPECT_THAT(onepass_last_error(), HasSubstr("gradients must not be NULL"));
+}
+
+/// `problem`'s pattern, whose kinds are in the same order in C.
+onepass_pattern pattern_to_c(Problem problem) {
+  onepass_pattern pattern{.kind = static_cast<int>(problem.mask.pattern.index())};
+  for (int i = 0; const Tensor* tensor : Fixture::tensors_of(problem.mask.pattern)) {
+    pattern.tensors[i++] = to_c(*tensor);
+  }
+  return pattern;
+}
+
+TEST(CApi, PassesOnMasksBiasAndDropout) {
+  for (const PatternMaker& pattern :
+       {boolean("bqk"), block_lists({128, 128}, true), blocks_and_columns(), documents(40, true),
+        prefix_lm({70}), tree(), intervals("123")}) {
+    const Case description{
+        .heads = 2,
+        .head_dim = 8,
+        .backward = Backward{},
+        .variant = {.pattern = pattern, .bias = bias(DType::kFloat32, "hk"), .dropout = 0.1F}};
+    const Fixture fixture(description);
+    const BackwardProblem backward = fixture.backward.value_or(BackwardProblem{});
+    onepass_problem problem = tensors_to_c(fixture.problem);
+    problem.pattern = pattern_to_c(fixture.problem);
+    problem.bias = to_c(fixture.problem.bias);
+    problem.dropout = 0.1F;
+    problem.seed = to_c(fixture.problem.dropout.seed);
+    std::int64_t words = 0;
+    ASSERT_EQ(onepass_mask_tile_words(&problem, &words), ONEPASS_OK) << onepass_last_error();
+    problem.mask_tiles = to_c(fixture.tiles);
+    EXPECT_EQ(words, problem.mask_tiles.shape[0]);
+    ASSERT_EQ(onepass_make_mask_tiles(&problem, nullptr), ONEPASS_OK);
+
+    const onepass_gradients gradients{.dout = to_c(backward.dout),
+                                      .dq = to_c(backward.dq),
+                                      .dk = to_c(backward.dk),
+                                      .dv = to_c(backward.dv),
+                                      .dbias = to_c(backward.dbias)};
+    std::size_t bytes = 0;
+    ASSERT_EQ(onepass_backward_workspace_bytes(&problem, &gradients, &bytes), ONEPASS_OK);
+    std::vector<std::byte> workspace(bytes);
+    const onepass_execution execution{.workspace = workspace.data(), .workspace_bytes = bytes};
+    ASSERT_EQ(onepass_attention_backward(&problem, &gradients, &execution), ONEPASS_OK);
+    EXPECT_EQ(compare_gradients(backward), "");
+  }
+}
+
+TEST(CApi, RefusesWrongPatternsAndFunctions) {
+  const Case description;
+  const Fixture fixture(description);
+  const auto error_of = [&](const auto& change) {
+    onepass_problem problem = tensors_to_c(fixture.problem);
+    change(problem);
+    EXPECT_EQ(onepass_attention(&problem, nullptr), ONEPASS_INVALID_ARGUMENT);
+    return onepass_last_error();
+  };
+  const onepass_named_tensor named{"key", to_c(fixture.problem.q)};
+  EXPECT_THAT(error_of([](auto& p) { p.pattern.kind = 99; }), HasSubstr("pattern.kind (99)"));
+  EXPECT_THAT(error_of([](auto& p) { p.pattern.kind = ONEPASS_TREE; }), HasSubstr("tensors[0]"));
+  EXPECT_THAT(error_of([](auto& p) { p.mask_function.tensor_count = 1; }), HasSubstr("are NULL"));
+  EXPECT_THAT(error_of([&](auto& p) { p.score_function = {"return 0;", nullptr, &named, 1}; }),
+              HasSubstr("score_function's tensor \"key\""));
 }
 
 TEST(CApi, PassesOnEveryField) {

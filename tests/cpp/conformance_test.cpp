@@ -14,6 +14,7 @@
 #include "api/dispatch.hpp"
 #include "conformance/case.hpp"
 #include "conformance/compare.hpp"
+#include "conformance/compare_gradients.hpp"
 #include "conformance/fixture.hpp"
 #include "conformance/suite.hpp"
 #include "core/elements.hpp"
@@ -61,6 +62,16 @@ bool is_beyond_cuda(const Case& description) {
 
 bool is_beyond_cpu(const Case& description) { return description.variant.has_function(); }
 
+/// These are slow, and test how work is shared or masks are read.
+bool is_alike_in_every_instruction_set(const std::string& name) {
+  const auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
+  if (name.starts_with("variant/")) {
+    return !has("/together/") && !has("/hidden/") && !has("/layout/") && !has("/float32/");
+  }
+  return name.starts_with("backward/long/") || name.starts_with("backward/many_items/") ||
+         name.starts_with("eight_bit/");
+}
+
 using EveryDevice = testing::TestWithParam<Target>;
 
 TEST_P(EveryDevice, PassesTheConformanceSuite) {
@@ -68,11 +79,8 @@ TEST_P(EveryDevice, PassesTheConformanceSuite) {
   if (!target.unavailable.empty()) GTEST_SKIP() << target.unavailable;
   const std::vector<DType> dtypes = target.backend->info().dtypes;
   for (const Case& description : all_cases()) {
-    // These test how work is shared, which is the same for every instruction set, and are slow.
-    const bool is_large = description.name.starts_with("backward/long/") ||
-                          description.name.starts_with("backward/many_items/") ||
-                          description.name.starts_with("eight_bit/");
-    if (is_large && target.device == Device{} && target.backend != &cpu::backend()) continue;
+    const bool is_lesser_cpu = target.device == Device{} && target.backend != &cpu::backend();
+    if (is_lesser_cpu && is_alike_in_every_instruction_set(description.name)) continue;
     const bool is_served =
         testing::Value(dtypes, testing::Contains(description.dtype)) &&
         (target.has_fast_mode || !description.quantize) &&
@@ -282,6 +290,30 @@ TEST(Suite, CatchesBitsThatDependOnTheBatch) {
   };
   EXPECT_THAT(failure_of("serving/invariant/chunked_prompts/float32", fault),
               HasSubstr("chunks of 1 differs"));
+}
+
+TEST(Suite, CatchesAWrongBiasOrDropout) {
+  const auto one_head = [](Call call) {
+    call.bias.byte_strides[1] = 0;
+    compute(call);
+  };
+  EXPECT_THAT(failure_of("variant/bias/plain/bfloat16", one_head), HasSubstr("out: error"));
+  const auto more_dropped = [](Call call) {
+    call.dropout.dropped_chances += 64;
+    compute(call);
+  };
+  EXPECT_THAT(failure_of("variant/dropout/plain/bfloat16", more_dropped), HasSubstr("out: error"));
+}
+
+TEST(Suite, LocatesOneWrongEntryOfDbias) {
+  const Fixture fixture(*std::ranges::find(
+      all_cases(), "variant/backward/bias/layout/aligned_float32/bfloat16", &Case::name));
+  const BackwardProblem problem = fixture.backward.value_or(BackwardProblem{});
+  std::vector<std::byte> workspace(backward_workspace_bytes(problem));
+  attention_backward(problem, {.workspace = workspace});
+  static_cast<float*>(problem.dbias.value_or(Tensor{}).data)[140] *= 1.05F;
+  EXPECT_THAT(compare_gradients(problem),
+              AllOf(HasSubstr("row 1 of all, key 4"), HasSubstr("1 of 38080 entries")));
 }
 
 TEST(Suite, SkipsWithTheBackEndsReason) {

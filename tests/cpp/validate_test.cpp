@@ -11,35 +11,12 @@
 #include "conformance/fixture.hpp"
 #include "core/call.hpp"
 #include "onepass/attention.hpp"
+#include "refusals.hpp"
 
 namespace onepass::conformance {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
-struct Mistake {
-  const char* message;
-  void (*make)(Problem&);
-};
-
-void expect_refused(const Case& description, const std::vector<Mistake>& mistakes) {
-  for (const Mistake& mistake : mistakes) {
-    SCOPED_TRACE(mistake.message);
-    Fixture fixture(description);
-    mistake.make(fixture.problem);
-    const std::vector<Buffer> before = fixture.buffers;
-    const auto refusal = testing::AllOf(
-        testing::ThrowsMessage<Error>(testing::HasSubstr(mistake.message)),
-        testing::Throws<Error>(testing::Property(&Error::code, ErrorCode::kInvalidArgument)));
-    EXPECT_THAT([&] { attention(fixture.problem); }, refusal);
-    EXPECT_THAT([&] { workspace_bytes(fixture.problem); }, refusal);
-    for (std::size_t i = 0; i < before.size(); ++i) {
-      EXPECT_EQ(std::memcmp(before[i].bytes.data(), fixture.buffers[i].bytes.data(),
-                            before[i].bytes.size()),
-                0);
-    }
-  }
-}
 
 /// q is (2, 10, 4, 8) and k is (2, 12, 2, 8).
 Case dense_case() {

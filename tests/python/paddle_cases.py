@@ -1,12 +1,14 @@
 """The cases that test_paddle.py runs. PyTorch supplies the float64 reference."""
 
 import inspect
+from functools import partial
 from importlib import import_module
 
 import paddle
 import pytest
 import torch
 
+import onepass
 from onepass import paddle as ours
 from support import assert_accurate, qkv, reference, starts
 from test_backward import assert_accurate_gradients
@@ -43,7 +45,13 @@ def check_both_passes(function, inputs, **options):
 
 
 @pytest.mark.parametrize(
-    "name", ["flash_attention", "flash_attn_unpadded", "scaled_dot_product_attention"]
+    "name",
+    [
+        "flash_attention",
+        "flash_attn_unpadded",
+        "flashmask_attention",
+        "scaled_dot_product_attention",
+    ],
 )
 def test_the_parameters_are_paddles(name):
     def parameters(module):
@@ -193,11 +201,73 @@ def test_autocast(monkeypatch):
     assert (out.dtype, q.grad.dtype) == (paddle.bfloat16, paddle.float32)
 
 
+@pytest.mark.parametrize("shape", [(9, 12), (2, 9, 12), (1, 4, 9, 12)])
+def test_attn_mask(shape):
+    inputs, bias = qkv("cpu", (2, 9), (2, 12)), torch.randn(shape).bfloat16()
+    ours_shape = (2, 1, 9, 12) if len(shape) == 3 else shape
+    for name, mask in {"mask": bias > -0.5, "bias": bias}.items():
+        call = partial(ours.scaled_dot_product_attention, attn_mask=to_paddle(mask))
+        check_both_passes(call, inputs, **{name: mask.view(ours_shape)})
+
+    leaf = to_paddle(bias, trains=True)
+    ours.scaled_dot_product_attention(*map(to_paddle, inputs), leaf).sum().backward()
+    onepass.attention(*inputs, bias=bias.requires_grad_().view(ours_shape)).sum().backward()
+    assert torch.equal(*to_torch(leaf.grad), bias.grad)
+
+
+@pytest.mark.parametrize(("causal", "columns"), [(True, 1), (True, 2), (False, 2), (False, 4)])
+def test_flashmask(causal, columns):
+    inputs, row = qkv("cpu", (2, 40)), torch.arange(40)[:, None]
+    bounds = torch.randint(41, (2, 2, 40, columns), dtype=torch.int32)
+    first, *others = bounds.repeat_interleave(2, 1)[:, :, None].unbind(-1)
+    hidden = row >= first
+    if columns == 2:
+        hidden = hidden & (row < others[0]) if causal else hidden | (row < others[0])
+    if columns == 4:
+        hidden = (hidden & (row < others[0])) | ((row >= others[1]) & (row < others[2]))
+    call = partial(ours.flashmask_attention, startend_row_indices=to_paddle(bounds), causal=causal)
+    check_both_passes(call, inputs, mask=~hidden, causal=causal)
+
+
+def test_flashmasks_other_options():
+    inputs = qkv("cpu", (2, 40))
+    check_both_passes(partial(ours.flashmask_attention, window_size=(5, 2)), inputs, window=(5, 2))
+    result = ours.flashmask_attention(
+        *map(to_paddle, inputs), causal=True, window_size=7, return_softmax_lse=True
+    )
+    assert_accurate(to_torch(*result), *inputs, window=(7, 0))
+    with pytest.raises(ValueError, match="startend_row_indices must be"):
+        ours.flashmask_attention(*small(), paddle.zeros([2, 1, 9, 1], "int32"))
+    with pytest.raises(ValueError, match="block_mask must be"):
+        ours.flashmask_attention(*small(), block_mask=paddle.ones([2, 1, 2, 1], "int32"))
+    with pytest.raises(NotImplementedError, match="mask_function"):  # It needs a GPU.
+        ours.flashmask_attention(*small(), block_mask=paddle.ones([2, 1, 1, 1], "int32"))
+
+
+def test_dropout():
+    q, k, v = small(trains=True)
+    paddle.seed(1)
+    first, second = (ours.flash_attention(q, k, v, 0.5)[0] for _ in range(2))
+    paddle.seed(1)
+    again, pair = ours.flashmask_attention(q, k, v, dropout=0.5, return_seed_offset=True)
+    fixed, _ = ours.flash_attention(q, k, v, 0.5, fixed_seed_offset=pair)
+    assert (first == again).all()
+    assert (first == fixed).all()
+    assert (first != second).any()
+
+    first.sum().backward()
+    inputs = [x.requires_grad_() for x in to_torch(q, k, v)]
+    onepass.attention(*inputs, dropout=0.5, seed=int(pair[0])).sum().backward()
+    assert torch.equal(*to_torch(v.grad), inputs[2].grad)
+    with pytest.raises(NotImplementedError, match="rng_name"):
+        ours.flash_attention(q, k, v, 0.5, rng_name="local_seed")
+
+
 def test_what_is_missing_is_refused_by_name():
     inputs, bounds = small(), paddle.to_tensor([0, 9], "int32")
     packed = (*(x[0] for x in inputs), bounds, bounds, 9, 9, 0.2)
-    flash = {"dropout": 0.1, "return_softmax": True}
-    plain = {"dropout_p": 0.1, "attn_mask": paddle.zeros([9, 9]), "backend": "p2p"}
+    flash = {"return_softmax": True}
+    plain = {"backend": "p2p"}
     for function, arguments, refused in [
         (ours.flash_attention, inputs, flash),
         (ours.flash_attn_unpadded, packed, flash),

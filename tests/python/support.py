@@ -129,7 +129,12 @@ def reference(q, k, v, *, alibi_slopes=None, sinks=None, **options):
     lse = q.new_full(q.shape[:-1], -torch.inf)
     if sinks is not None:
         lse[:] = sinks
+    tables = {name: options.pop(name, None) for name in ("mask", "bias", "kept")}
     for index, (rows, key_rows) in enumerate(zip(queries, keys, strict=True)):
+        for name, table in tables.items():
+            if table is not None:
+                own = table.expand(len(queries), *(1, 1, 1, *table.shape)[-3:])[index]
+                options[name] = own[:, : len(q[rows]), : len(k[key_rows])]
         slopes = None if alibi_slopes is None else alibi_slopes.expand(len(queries), -1)[index]
         out[rows], sequence_lse = plain_attention(
             q[rows], k[key_rows], v[key_rows], alibi_slopes=slopes, sinks=sinks, **options
@@ -154,6 +159,12 @@ def check_call(q, k, v, **options):
     out, lse = onepass.attention(q, k, v, return_lse=True, **options)
     assert_accurate((out, lse), q, k, v, **options)
     return out, lse
+
+
+def compiled_for(device, function):
+    """On a CPU, Inductor would spend half a minute in the C++ compiler."""
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    return torch.compile(function, backend=backend, fullgraph=True)
 
 
 def documented_examples(page):

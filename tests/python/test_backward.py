@@ -14,9 +14,11 @@ def attend(*inputs, **options):
 
 
 def gradients_of(function, inputs, cotangents, dtype=None, **options):
-    """Of q, k, v and, as a fourth input, sinks. The cotangents are dout and, optionally, dlse."""
+    """Of q, k, v and then any sinks and bias. The cotangents are dout and, optionally, dlse."""
     leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in inputs]
-    results = function(*leaves[:3], sinks=leaves[3] if leaves[3:] else None, **options)
+    results = function(
+        *leaves[:3], **dict(zip(("sinks", "bias"), leaves[3:], strict=False)), **options
+    )
     results = results[: len(cotangents)]
     cotangents = [each.to(result.dtype) for each, result in zip(cotangents, results, strict=True)]
     return torch.autograd.grad(results, leaves, cotangents)

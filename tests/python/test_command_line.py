@@ -71,6 +71,15 @@ def test_check(succeeds, device):
     assert re.fullmatch(r"[1-9]\d* passed, 0 failed, 0 skipped", printed.splitlines()[-1])
 
 
+def test_run_with_a_mask_and_a_bias(succeeds):
+    inputs = [torch.from_numpy(array) for array in save_npy()]
+    mask, bias = torch.rand(30, 30) < 0.5, torch.randn(4, 1, 30)
+    np.save("mask", mask.numpy())
+    np.save("bias", bias.double().numpy())
+    succeeds(f"run {NPY_FILES} --mask mask.npy --bias bias.npy -o out.npy")
+    assert_accurate(torch.from_numpy(np.load("out.npy")), *inputs, mask=mask, bias=bias)
+
+
 def test_check_reports_a_failure(capsys, monkeypatch):
     failure = SimpleNamespace(verdict=onepass.Verdict.failed, detail="row 3 is NaN")
     monkeypatch.setattr(onepass, "check", lambda case, device: failure)

@@ -172,8 +172,24 @@ def test_vllm(device):
     for name, value in {"dropout_p": 0.1, "fa_version": 4, "return_attn_probs": True}.items():
         with pytest.raises(NotImplementedError, match=name):
             vllm_flash_attn.flash_attn_varlen_func(*arguments, **{name: value})
-    with pytest.raises(NotImplementedError, match="sparse_attn_func"):
-        vllm_flash_attn.sparse_attn_func(q, k, v)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_vllms_sparse_attention(device, packed):
+    q, k, v = qkv(device, (2, 100), (2, 200))
+    lists = [[1, 0], [[70], [0]], [2, 1], [[3, 199], [150, -1]]]
+    lists = [torch.tensor([[each] * 4] * 2, dtype=torch.int32, device=device) for each in lists]
+    keep = torch.zeros(100, 200, dtype=torch.bool, device=device)
+    keep[:64, 70:134] = keep[:64, 3] = keep[:64, 199] = keep[64:, 150] = True
+    options = {"softmax_scale": 0.2, "causal": True, "return_softmax_lse": True}
+    if packed:
+        lengths = starts([100] * 2, device), starts([200] * 2, device), 100, 200
+        rows = (x.flatten(0, 1) for x in (q, k, v))
+        out, lse = vllm_flash_attn.sparse_attn_varlen_func(*rows, *lists, *lengths, **options)
+        out, lse = out.view_as(q), lse.view(4, 2, 100).transpose(0, 1)
+    else:
+        out, lse = vllm_flash_attn.sparse_attn_func(q, k, v, *lists, **options)
+    assert_accurate((out, lse), q, k, v, mask=keep, scale=0.2, causal=True)
 
 
 def test_padding():

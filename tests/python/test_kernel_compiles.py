@@ -16,8 +16,9 @@ import onepass
 
 layers = []
 for dtype, head_dim, value_dim, options in json.loads(sys.argv[1]):
-    if "cache_dtype" in options:
-        options["cache_dtype"] = onepass.DType[options["cache_dtype"]]
+    for name, value in options.items():
+        if isinstance(value, str):
+            options[name] = (onepass.MaskKind if name == "mask" else onepass.DType)[value]
     layers.append(onepass.LayerKind(onepass.DType[dtype], head_dim, value_dim, **options))
     layers[-1].backward = True
 kernels = []
@@ -64,6 +65,10 @@ SPREAD = [
     layer("bfloat16", 128, paged=True, batch_invariant=True),
     layer("bfloat16", 128, paged=True, cache_dtype="uint8"),
     layer("float16", 64, paged=True, cache_dtype="int8"),
+    layer("bfloat16", 128, mask="boolean"),
+    layer("bfloat16", 128, mask="documents"),
+    layer("bfloat16", 128, bias_dtype="bfloat16"),
+    layer("bfloat16", 128, dropout=True),
 ]
 
 

@@ -25,13 +25,15 @@ def with_gradients(function, inputs, dout, dtype, **options):
     return out.detach(), *torch.autograd.grad(out, inputs, dout.to(dtype))
 
 
-def plain(q, k, v, is_causal=False, scale=None, enable_gqa=False):
+def plain(q, k, v, attn_mask=None, is_causal=False, scale=None, enable_gqa=False):
     """PyTorch's own plain attention would widen 16-bit inputs."""
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
     if is_causal:
         scores = scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -torch.inf)
+    if attn_mask is not None:
+        scores = scores + (attn_mask if attn_mask.is_floating_point() else attn_mask.to(q).log())
     return scores.softmax(-1) @ v
 
 
@@ -67,6 +69,42 @@ def test_results_and_gradients(device, leading, options):
         assert Expected.of(wanted, allowed).fault(result) is None
 
 
+@pytest.mark.parametrize("boolean", [False, True])
+@pytest.mark.parametrize(
+    ("leading", "mask_axes"),
+    [((2, 4), ()), ((2, 4), (4,)), ((2, 4), (2, 1)), ((4,), (4,)), ((2, 3, 4), (3, 1)),
+     ((2, 3, 4), (1, 1, 4))],
+)  # fmt: skip
+def test_masks(device, leading, mask_axes, boolean):
+    inputs = tensors(device, *[leading] * 3)
+    mask = torch.randn(*mask_axes, 40, 70, device=device)
+    options = {"attn_mask": mask > 0} if boolean else {}
+    inputs += [] if boolean else [mask.bfloat16()]
+    inferred = ours(*inputs, **options)
+    dout = torch.randn_like(inferred)
+    trained = with_gradients(ours, inputs, dout, torch.bfloat16, **options)
+    with sdpa_kernel(SDPBackend.MATH):
+        exact = with_gradients(theirs, inputs, dout, torch.float64, **options)
+    rounded = with_gradients(plain, inputs, dout, torch.bfloat16, **options)
+    assert torch.equal(inferred, trained[0])
+    for result, wanted, allowed in zip(trained, exact, rounded, strict=True):
+        assert result.shape == wanted.shape
+        assert Expected.of(wanted, allowed).fault(result) is None
+
+
+def test_a_mask_alone_may_be_trained(device):
+    bias = torch.zeros(40, 70, device=device, requires_grad=True)
+    ours(*tensors(device, *[(2, 4)] * 3), bias).square().sum().backward()
+    assert bias.grad.any()
+
+
+def test_dropout(device):
+    q, k, _ = tensors(device, *[(2, 4)] * 3, tokens=(40, 64))
+    weights = ours(q * 0, k, torch.eye(64).to(q), dropout_p=0.5) * 64
+    assert weights.unique().tolist() == [0, 2]
+    assert weights.float().mean().item() == pytest.approx(1, abs=0.04)
+
+
 def test_tokens_first_in_memory_stay_so(device):
     inputs = tensors(device, *[(2, 4)] * 3)
     out = ours(*(x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs))
@@ -90,8 +128,9 @@ def test_causal_biases(device, bias, align):
 @pytest.mark.parametrize(
     ("leading", "options", "error", "message"),
     [
-        ([(2, 4)] * 3, {"dropout_p": 0.1}, NotImplementedError, "dropout_p"),
-        ([(2, 4)] * 3, {"attn_mask": torch.ones(40, 70).bool()}, NotImplementedError, "attn_mask"),
+        ([(2, 4)] * 3, {"dropout_p": 1.1}, ValueError, "dropout"),
+        ([(2, 4)] * 3, {"attn_mask": torch.ones(2, 40, 70)}, ValueError, "does not broadcast"),
+        ([(4,)] * 3, {"attn_mask": torch.ones(2, 4, 40, 70)}, ValueError, "more axes"),
         ([(2, 4)] * 3, {"attn_mask": causal_lower_right(40, 60)}, ValueError, "attn_mask is for"),
         ([(2, 4)] * 3, {"attn_mask": causal_upper_left(40, 70), "is_causal": True}, ValueError,
          "is_causal"),

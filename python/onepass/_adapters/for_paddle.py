@@ -12,6 +12,7 @@ from paddle.autograd import PyLayer
 from onepass import _native
 from onepass._attention import Alignment, Window
 from onepass._backward import MAX_HEAD_SIZE
+from onepass._variants import Variant, variant_of
 
 
 def _export(name: str, tensor: Tensor) -> tuple[object, None]:
@@ -40,6 +41,11 @@ _FRAMEWORK = _native.Framework(
 )
 
 
+def new_seed(like: Tensor) -> Tensor:
+    high, low = paddle.randint(0, 2**31 - 1, [2, 1], "int64")  # Its bounds must fit 32 bits.
+    return (high * 2**31 + low).to(like.place)
+
+
 @dataclass(frozen=True)
 class Options:
     """The arguments of `onepass.attention` that Paddle's interfaces can express."""
@@ -56,6 +62,19 @@ class Options:
     q_descale: Tensor | None = None
     k_descale: Tensor | None = None
     v_descale: Tensor | None = None
+    mask: object = None
+    bias: Tensor | None = None
+    dropout: float = 0
+    seed: Tensor | None = None  # Needed with dropout.
+
+    def variant(self) -> Variant | None:
+        if self.mask is None and self.bias is None and not self.dropout:
+            return None
+        return variant_of(self.mask, self.bias, None, self.dropout, self.seed)
+
+    def read_in_both_passes(self) -> tuple[Tensor | None, ...]:
+        variant = self.variant()
+        return *self.lengths(), self.bias, *(variant.arrays if variant else ())
 
     def lengths(self) -> tuple[Tensor | None, ...]:
         return self.cu_seqlens_q, self.cu_seqlens_k, None, None
@@ -71,15 +90,18 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, options: Options, return_lse: bool
     pages, scales_and_plan = (None,) * 3, (None,) * 4
     metadata = (*options.lengths(), *pages, *options.descales(), *scales_and_plan)
     settings = (*options.scoring(), 1, 0, False, False, options.max_seqlen_q)
+    variant = options.variant()
     return _native.attention(
-        _FRAMEWORK, q, k, v, options.qv, None, None, metadata, settings, None, None, return_lse
+        _FRAMEWORK, q, k, v, options.qv, None, None, metadata, settings, variant, None, return_lse
     )
 
 
 def _backward(options: Options, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+    wanted = None, None, None, options.bias is not None and not options.bias.stop_gradient
     return _native.attention_backward(
-        _FRAMEWORK, (*inputs, None, None), options.lengths(), options.scoring(), None, (None,) * 4
-    )
+        _FRAMEWORK, (*inputs, None, None), options.lengths(), options.scoring(), options.variant(),
+        wanted,
+    )  # fmt: skip
 
 
 def _any_needs_gradient(*tensors: object) -> bool:
@@ -102,7 +124,7 @@ class _Inputs:
 
 
 class _Attention(PyLayer):  # type: ignore[misc]
-    """Its one tensor argument lists those of q, k and v that want a gradient.
+    """Its one tensor argument lists those of q, k, v and the bias that want a gradient.
 
     Given them apart, Paddle rejects each gradient that `paddle.grad` did not ask for, and a
     PyLayer cannot learn which those are.
@@ -115,8 +137,8 @@ class _Attention(PyLayer):  # type: ignore[misc]
         saved = q, k, v, out.detach(), lse.detach()
         context.save_for_backward(*saved)
         context.options = options
-        context.versions = _versions(*saved, *options.lengths())
-        context.wanted = [not x.stop_gradient for x in (q, k, v)]
+        context.versions = _versions(*saved, *options.read_in_both_passes())
+        context.wanted = [not x.stop_gradient for x in (q, k, v)] + [True]  # dbias comes if wanted.
         context.set_materialize_grads(False)  # Most losses do not use LSE.
         return out, lse
 
@@ -124,7 +146,7 @@ class _Attention(PyLayer):  # type: ignore[misc]
     def backward(context: Any, dout: Tensor | None, dlse: Tensor | None) -> Any:
         q, k, v, out, lse = saved = context.saved_tensor()
         # Paddle checks this for its own operators, but not for a PyLayer.
-        versions = _versions(*saved, *context.options.lengths())
+        versions = _versions(*saved, *context.options.read_in_both_passes())
         if any(now > then for now, then in zip(versions, context.versions, strict=True)):
             raise RuntimeError(
                 "an input or result of attention was changed in place before its backward pass"
@@ -173,15 +195,15 @@ def attention(q: Tensor, k: Tensor, v: Tensor, options: Options, return_lse: boo
     """`out` or `(out, lse)`."""
     if paddle.amp.is_autocast_enabled() and options.qv is None:
         q, k, v = map(_autocast, (q, k, v))
-    if not _any_needs_gradient(q, k, v, options.qv, *options.descales()):
+    if not _any_needs_gradient(q, k, v, options.bias, options.qv, *options.descales()):
         return _forward(q, k, v, options, return_lse)
     _refuse_missing_gradients(q, k, v, options)
-    trainable = [x for x in (q, k, v) if _any_needs_gradient(x)]
+    trainable = [x for x in (q, k, v, options.bias) if _any_needs_gradient(x)]
     out, lse = _Attention.apply(trainable, _Inputs(q, k, v), options)
     return (out, lse) if return_lse else out
 
 
-def attention_backward(options: Options, *inputs: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """`(dq, dk, dv)`, given dout, dlse, q, k, v, out and lse."""
-    dq, dk, dv = (_Gradients.apply if _any_needs_gradient(*inputs) else _backward)(options, *inputs)
-    return dq, dk, dv
+def attention_backward(options: Options, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+    """dq, dk, dv and any dbias, given dout, dlse, q, k, v, out and lse."""
+    is_recorded = _any_needs_gradient(*inputs, options.bias)
+    return tuple((_Gradients.apply if is_recorded else _backward)(options, *inputs))

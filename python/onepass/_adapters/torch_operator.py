@@ -16,7 +16,7 @@ from onepass._adapters.torch_training import METADATA, needs_gradients
 from onepass._variants import Variant
 
 # What both operators end with: `_flattened`'s result.
-_OPTIONS = (
+OPTIONS_SCHEMA = (
     "Tensor? qv, Tensor? alibi_slopes, Tensor? sinks, "
     "bool causal, str align, SymInt? left, SymInt? right, SymInt? chunk, float? scale, "
     "float? softcap, SymInt sm_margin, SymInt cp_world_size, SymInt cp_rank, "
@@ -61,8 +61,8 @@ def filled(out: Tensor | None, result: Tensor) -> Tensor:
 @torch.library.custom_op(
     "onepass::attention",
     mutates_args=(),
-    schema=f"(Tensor q, Tensor k, Tensor v, ScalarType out_dtype, bool return_lse, {_OPTIONS})"
-    " -> (Tensor, Tensor)",
+    schema="(Tensor q, Tensor k, Tensor v, ScalarType out_dtype, bool return_lse, "
+    f"{OPTIONS_SCHEMA}) -> (Tensor, Tensor)",
 )
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype, return_lse: bool, *options: Any
@@ -123,7 +123,9 @@ def traced_attention(
 
 
 @torch.library.custom_op(
-    "onepass::plan", mutates_args=(), schema=f"(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> Tensor"
+    "onepass::plan",
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, {OPTIONS_SCHEMA}) -> Tensor",
 )
 def _plan(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
     result: Tensor = _native.plan(FRAMEWORK, q, k, v, *_unflattened(options)[:5], None)

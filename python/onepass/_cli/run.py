@@ -14,6 +14,8 @@ from onepass._cli.devices import usable_devices
 
 SCORE_ARRAYS = ("alibi_slopes", "sinks")
 OPTIONAL_ARRAYS = (*SCORE_ARRAYS, "cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k")
+# A file of q, k and v may hold other things by these names, so they are read only on request.
+FILE_ARRAYS = (*OPTIONAL_ARRAYS, "mask", "bias")
 OPTIONS = ("causal", "align", "window", "chunk", "scale", "softcap", "quantize")
 HEADS_FIRST_HINT = "if heads come before tokens in these files, add --heads-first"
 
@@ -34,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--scale", type=float)
     add("--softcap", type=float)
     add("--quantize", action="store_true", help="the fast mode, which is lossy")
-    for name in OPTIONAL_ARRAYS:
+    for name in FILE_ARRAYS:
         add("--" + name.replace("_", "-"), type=Path, metavar="FILE")
 
 
@@ -48,12 +50,14 @@ def _read_inputs(arguments: argparse.Namespace) -> dict[str, Array]:
         arrays = {name: array_files.read(paths[index], name) for index, name in enumerate("qkv")}
     else:
         raise ValueError(f"give one file that holds q, k and v, or three files, not {len(paths)}")
-    for name in OPTIONAL_ARRAYS:
+    for name in FILE_ARRAYS:
         if path := getattr(arguments, name):
             arrays[name] = array_files.read(path, name)
     for name in SCORE_ARRAYS:
         if name in arrays:
             arrays[name] = arrays[name].astype(np.float32)
+    if "bias" in arrays and arrays["bias"].dtype == np.float64:
+        arrays["bias"] = _converted("bias", arrays["bias"], "float32")
     for name in "qkv":
         arrays[name] = _converted(name, arrays[name], arguments.dtype)
         if arguments.heads_first and arrays[name].ndim >= 3:
@@ -74,7 +78,7 @@ def _converted(name: str, array: Array, dtype: str | None) -> Array:
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:
-    optional = (getattr(arguments, name) for name in OPTIONAL_ARRAYS)
+    optional = (getattr(arguments, name) for name in FILE_ARRAYS)
     taken = {path.resolve() for path in (*arguments.inputs, *optional) if path}
     for path in filter(None, (arguments.out, arguments.lse)):
         array_files.is_safetensors(path)

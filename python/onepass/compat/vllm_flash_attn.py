@@ -4,7 +4,7 @@
 own work, and is always deterministic.
 """
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -78,9 +78,43 @@ def get_scheduler_metadata(
     return cache_seqlens.new_empty(0, dtype=torch.int32)
 
 
-def sparse_attn_func(*arguments: Any, **options: Any) -> NoReturn:
-    raise NotImplementedError("sparse_attn_func: onepass has no sparse attention")
+@torch.no_grad()
+def _sparse_attention(
+    q: Tensor, k: Tensor, v: Tensor, lists: tuple[Tensor, Tensor, Tensor, Tensor],
+    return_attn_probs: bool, return_lse: bool, **options: Any,
+) -> Any:  # fmt: skip
+    if return_attn_probs:
+        raise NotImplementedError("return_attn_probs must be False: use return_softmax_lse")
+    mask = onepass.masks.blocks_and_columns(*lists)
+    result = onepass.attention(q, k, v, mask=mask, return_lse=return_lse, **options)
+    return (result[0], version_2_lse(result[1])) if return_lse else result
 
 
-def sparse_attn_varlen_func(*arguments: Any, **options: Any) -> NoReturn:
-    raise NotImplementedError("sparse_attn_varlen_func: onepass has no sparse attention")
+def sparse_attn_func(
+    q: Tensor, k: Tensor, v: Tensor, block_count: Tensor, block_offset: Tensor,
+    column_count: Tensor, column_index: Tensor, dropout_p: float = 0.0,
+    softmax_scale: float | None = None, causal: bool = False, softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None, deterministic: bool = False,
+    return_attn_probs: bool = False, *, return_softmax_lse: bool = False, out: Tensor | None = None,
+) -> Any:  # fmt: skip
+    return _sparse_attention(
+        q, k, v, (block_count, block_offset, column_count, column_index), return_attn_probs,
+        return_softmax_lse, dropout=dropout_p, alibi_slopes=alibi_slopes, out=out,
+        **scoring(softmax_scale, causal, None, softcap),
+    )  # fmt: skip
+
+
+def sparse_attn_varlen_func(
+    q: Tensor, k: Tensor, v: Tensor, block_count: Tensor, block_offset: Tensor,
+    column_count: Tensor, column_index: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+    max_seqlen_q: int, max_seqlen_k: int, dropout_p: float = 0.0,
+    softmax_scale: float | None = None, causal: bool = False, softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None, deterministic: bool = False,
+    return_attn_probs: bool = False, *, return_softmax_lse: bool = False, out: Tensor | None = None,
+) -> Any:  # fmt: skip
+    return _sparse_attention(
+        q, k, v, (block_count, block_offset, column_count, column_index), return_attn_probs,
+        return_softmax_lse, dropout=dropout_p, alibi_slopes=alibi_slopes, out=out,
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q,
+        **scoring(softmax_scale, causal, None, softcap),
+    )  # fmt: skip

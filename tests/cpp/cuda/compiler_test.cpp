@@ -39,6 +39,25 @@ TEST_F(Compiler, PassesOnItsMessages) {
   EXPECT_THAT([&] { compile(source); }, throws(ErrorCode::kInternal, "too many registers"));
 }
 
+TEST_F(Warm, ReportsTheLinesOfTheCallersFunctions) {
+  const auto warm_with = [](const Function& mask, const Function& scores) {
+    const std::array layers{LayerKind{.head_dim = 64,
+                                      .value_dim = 64,
+                                      .backward = true,
+                                      .mask_function = &mask,
+                                      .score_function = &scores}};
+    return [=] { warm("sm_90a", layers); };
+  };
+  const Function all{"return true;"};
+  const Function same{"return score;", "return 1;"};
+  EXPECT_THAT(warm_with({"int limit = 3;\nreturn key < limti;"}, same),
+              throws(ErrorCode::kInvalidArgument, "mask_function(2): error"));
+  EXPECT_THAT(warm_with(all, {"return scores;", "return 1;"}),
+              throws(ErrorCode::kInvalidArgument, "score_function(1): error"));
+  EXPECT_THAT(warm_with(all, {"return score;", "\n\nreturn one;"}),
+              throws(ErrorCode::kInvalidArgument, "derivative(3): error"));
+}
+
 TEST(CompilationKey, HoldsTheHeadersAndTheOptions) {
   const std::string key = compilation_key(kernel_that_writes(1));
   EXPECT_THAT(key, HasSubstr(embedded_headers_digest()));
