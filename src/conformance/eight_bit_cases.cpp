@@ -53,7 +53,7 @@ Case prompt(int head_dim = 128) {
 
 void add_shapes(Cases& cases) {
   for (const auto& [head_dim, value_dim] :
-       {std::pair{64, 64}, {72, 72}, {96, 96}, {128, 128}, {192, 128}, {256, 256}}) {
+       {std::pair{64, 64}, {72, 72}, {80, 80}, {96, 96}, {128, 128}, {192, 128}, {256, 256}}) {
     Case sized = prompt(head_dim);
     sized.value_dim = value_dim;
     add_both(cases, concat("head_", head_dim), sized);

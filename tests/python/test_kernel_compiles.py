@@ -40,6 +40,7 @@ def layer(dtype, head_dim, value_dim=None, **options):
     return dtype, head_dim, value_dim or head_dim, options
 
 
+FLOAT8 = {"cache_dtype": "float8_e4m3fn", "float8_queries": True}
 SMALL = layer("bfloat16", 32)
 FOR_EVERY_NVRTC = [
     layer("bfloat16", 128),
@@ -48,7 +49,7 @@ FOR_EVERY_NVRTC = [
     layer("bfloat16", 192, 128),
     layer("bfloat16", 128, paged=True),
     layer("bfloat16", 64, 512, paged=True, latent=True),
-    layer("bfloat16", 128, paged=True, cache_dtype="float8_e4m3fn", float8_queries=True),
+    layer("bfloat16", 128, paged=True, **FLOAT8),
 ]
 SPREAD = [
     *FOR_EVERY_NVRTC,
@@ -69,6 +70,8 @@ SPREAD = [
     layer("bfloat16", 128, mask="documents"),
     layer("bfloat16", 128, bias_dtype="bfloat16"),
     layer("bfloat16", 128, dropout=True),
+    layer("float16", 256, softcap=True, **FLOAT8),
+    layer("bfloat16", 256, quantize=True),
 ]
 
 
@@ -117,7 +120,7 @@ def test_kernels_stay_in_registers_and_keep_wgmma_asynchronous(major, layer, tmp
     kernels = warm([layer], tmp_path, nvrtc_of_wheel(major))
     assert {"write_cache", "merge"} < {name for name, _, _ in kernels}
     _, head_dim, _, options = layer
-    is_trainable = head_dim <= 256 and "paged" not in options
+    is_trainable = head_dim <= 256 and not options.keys() & {"paged", "cache_dtype", "quantize"}
     assert any(name.startswith("backward") for name, _, _ in kernels) == is_trainable
     assert {name: faults for name, _, log in kernels if (faults := faults_in(log))} == {}
 
