@@ -99,7 +99,6 @@ struct Filler {
 Fixture::Fixture(const Case& description) : case_(description), random_(seed_of(description.name)) {
   problem.mask = case_.mask;
   problem.batch_invariant = case_.batch_invariant;
-  problem.quantize = case_.quantize;
   problem.max_seqlen_q = case_.max_seqlen_q;
   const Placement placement = place_keys();
   add_inputs(placement.slots);
@@ -113,6 +112,7 @@ Fixture::Fixture(const Case& description) : case_(description), random_(seed_of(
   spoil_unused_pages();
   if (case_.bad_lengths) spoil_lengths(*case_.bad_lengths);
   add_variant();
+  problem.quantize = case_.quantize;  // Only now, since the variant validates on the CPU.
   add_plan();
   if (case_.batch_invariant) add_retellings();
   if (backward && case_.backward) complete_backward(*backward, case_.backward->merged);
