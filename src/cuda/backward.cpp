@@ -160,7 +160,10 @@ class BackwardPass {
     for (const BackwardConfig& config : configs) {
       sum_gradients(config, workspace_.for_kernel.at(index++));
     }
-    if (const auto config = dq_pass_config(layer_, gpu_.architecture())) sum_dq(*config);
+    if (const auto config =
+            dq_pass_config(layer_, gpu_.architecture(), forward_.visibility.right == 0)) {
+      sum_dq(*config);
+    }
     workspace_.bias_terms.sum(gpu_, stream_);
     if (call_.dsinks.data != nullptr) sum_sink_gradients();
     for (const auto* output : {&gradients_.q, &gradients_.k, &gradients_.v}) {
@@ -298,7 +301,7 @@ std::vector<KernelSource> backward_kernels(const LayerKind& layer,
   for (const BackwardConfig& config : backward_configs(layer, architecture)) {
     kernels.push_back(with_variant(source_of(config, architecture), layer));
   }
-  if (const auto config = dq_pass_config(layer, architecture)) {
+  if (const auto config = dq_pass_config(layer, architecture, /*is_causal=*/false)) {
     kernels.push_back(with_variant(source_of(*config, architecture), layer));
   }
   if (layer.bias_gradient && layer.bias_dtype)

@@ -5,7 +5,6 @@
 #include <optional>
 #include <utility>
 
-#include "cuda/dq_pass.hpp"
 #include "cuda/variant.hpp"
 #include "cuda/warp_tiling.hpp"
 
@@ -50,8 +49,11 @@ class TypicalSequence {
     const Batch batch{.size = 1,
                       .queries = {.tokens = mean_length(call.batch.queries)},
                       .keys = {.tokens = mean_length(call.batch.keys)}};
+    // Past its prefix, such a mask is causal.
+    Visibility visibility = call.visibility;
+    if (call.sparsity && call.sparsity->pattern.kind == PatternKind::kPrefix) visibility.right = 0;
     const auto tiles_of = [&](int key) {
-      return ceil_div(call.visibility.queries_of(batch[0], key).size() + kItemKeys / 2, kSlabRows);
+      return ceil_div(visibility.queries_of(batch[0], key).size() + kItemKeys / 2, kSlabRows);
     };
     all_tiles = ceil_div(batch.queries.tokens, kSlabRows);
     blocks = ceil_div(batch.keys.tokens, kItemKeys);
@@ -112,9 +114,10 @@ std::optional<BackwardConfig> with_long_steps(const LayerKind& layer,
 }
 
 std::vector<BackwardConfig> with_short_steps(const LayerKind& layer,
-                                             const Architecture& architecture) {
+                                             const Architecture& architecture,
+                                             bool sums_dq = true) {
   BackwardConfig whole = smallest_for(layer);
-  whole.sums_dq = !dq_pass_config(layer, architecture);
+  whole.sums_dq = sums_dq;
   if (!architecture.is_hopper()) return {fit_warps(whole, layer, architecture)};
   if (fits(whole)) return {grown(whole, layer)};
   BackwardConfig values = whole;
@@ -124,11 +127,45 @@ std::vector<BackwardConfig> with_short_steps(const LayerKind& layer,
   return {grown(values, layer), grown(others, layer)};
 }
 
+/// Whether blocks of keys may reach a tile of queries at uneven times, or all at once, and so wait
+/// for their turns. Under a causal mask, documents come as evenly as one sequence does.
+bool may_wait_for_turns(const LayerKind& layer, bool is_causal) {
+  const bool has_runs = layer.mask == MaskKind::kDocuments || layer.mask == MaskKind::kIntervals;
+  return layer.mask == MaskKind::kBlocks || layer.mask_function != nullptr ||
+         (has_runs && !is_causal);
+}
+
 }  // namespace
+
+std::optional<ForwardConfig> dq_pass_config(const LayerKind& layer,
+                                            const Architecture& architecture, bool is_causal) {
+  const VariantConfig variant = variant_config(layer);
+  const bool only_masks = !variant.in_nats() && !variant.dropout && !layer.softcap && !layer.alibi;
+  const int widest = greater(layer.head_dim, layer.value_dim);
+  if (!architecture.is_hopper() || !only_masks || widest > kWidestProduct ||
+      !may_wait_for_turns(layer, is_causal)) {
+    return std::nullopt;
+  }
+  return ForwardConfig{.dtype = layer.dtype,
+                       .key_dtype = layer.dtype,
+                       .head_dim = round_up(layer.head_dim, 16),
+                       .value_dim = round_up(layer.value_dim, 16),
+                       .sums_dq = true,
+                       .slabs = kBandRows,
+                       .key_rows = kTileKeys,
+                       .key_stages = widest <= kPanelColumns ? 3 : 2,
+                       .query_stages = widest <= kPanelColumns ? 2 : 1};
+}
 
 std::vector<BackwardConfig> backward_configs(const LayerKind& layer,
                                              const Architecture& architecture) {
-  std::vector<BackwardConfig> configs = with_short_steps(layer, architecture);
+  std::vector<BackwardConfig> configs;
+  if (!dq_pass_config(layer, architecture, /*is_causal=*/true)) {
+    configs = with_short_steps(layer, architecture);
+  }
+  if (dq_pass_config(layer, architecture, /*is_causal=*/false)) {
+    configs.push_back(with_short_steps(layer, architecture, /*sums_dq=*/false).front());
+  }
   if (const auto config = with_long_steps(layer, architecture)) configs.push_back(*config);
   return configs;
 }
@@ -151,7 +188,9 @@ std::vector<BackwardConfig> choose_configs(const Call& call, const LayerKind& la
   constexpr int kFewestTiles = 8;
   const auto config = with_long_steps(layer, architecture);
   if (config && TypicalSequence(call).most_tiles >= kFewestTiles) return {*config};
-  return with_short_steps(layer, architecture);
+  const bool has_dq_pass =
+      dq_pass_config(layer, architecture, call.visibility.right == 0).has_value();
+  return with_short_steps(layer, architecture, !has_dq_pass);
 }
 
 int item_keys_of(const BackwardConfig& config, const Architecture& architecture) {

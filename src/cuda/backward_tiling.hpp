@@ -1,6 +1,7 @@
 // How the backward pass cuts up a call: its kernels, their tiles, and the order of the work items.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/backward_call.hpp"
@@ -12,6 +13,11 @@
 namespace onepass::cuda {
 
 [[nodiscard]] LayerKind backward_layer(const BackwardCall& call);
+
+/// The kernel that sums dQ by itself. None if the main kernel does.
+[[nodiscard]] std::optional<ForwardConfig> dq_pass_config(const LayerKind& layer,
+                                                          const Architecture& architecture,
+                                                          bool is_causal);
 
 /// Every configuration that a call on a layer of this kind may use.
 [[nodiscard]] std::vector<BackwardConfig> backward_configs(const LayerKind& layer,

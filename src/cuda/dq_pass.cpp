@@ -8,26 +8,6 @@
 
 namespace onepass::cuda {
 
-std::optional<ForwardConfig> dq_pass_config(const LayerKind& layer,
-                                            const Architecture& architecture) {
-  const VariantConfig variant = variant_config(layer);
-  const bool only_masks = !variant.in_nats() && !variant.dropout && !layer.softcap && !layer.alibi;
-  if (!architecture.is_hopper() || !variant.sparse || !only_masks ||
-      greater(layer.head_dim, layer.value_dim) > 128) {
-    return std::nullopt;
-  }
-  const bool is_small = greater(layer.head_dim, layer.value_dim) <= kPanelColumns;
-  return ForwardConfig{.dtype = layer.dtype,
-                       .key_dtype = layer.dtype,
-                       .head_dim = round_up(layer.head_dim, 16),
-                       .value_dim = round_up(layer.value_dim, 16),
-                       .sums_dq = true,
-                       .slabs = kBandRows,
-                       .key_rows = kTileKeys,
-                       .key_stages = is_small ? 3 : 2,
-                       .query_stages = is_small ? 2 : 1};
-}
-
 void DqPass::run(Gpu& gpu, const LayerKind& layer, const VariantParams& variant,
                  Launch launch) const {
   const Planner planner{.batch = call.batch,

@@ -1,8 +1,6 @@
 // The pass that sums dQ by itself, where a sparse mask would make the ordered sums wait.
 #pragma once
 
-#include <optional>
-
 #include "cuda/gpu.hpp"
 #include "cuda/kernels/forward_config.cuh"
 #include "cuda/kernels/variant_params.cuh"
@@ -10,10 +8,6 @@
 #include "onepass/system.hpp"
 
 namespace onepass::cuda {
-
-/// None if the layer's main kernel sums dQ.
-[[nodiscard]] std::optional<ForwardConfig> dq_pass_config(const LayerKind& layer,
-                                                          const Architecture& architecture);
 
 struct DqPass {
   ForwardConfig config;

@@ -29,7 +29,7 @@ HeadsTensor bias_tensor(const Call& call) {
   const auto stride = [&](int axis) { return bias.byte_strides[axis] / kElementBytes; };
   return {.view = {bias.data, stride(0), stride(2), stride(1), stride(3)},
           .entries = call.batch.size,
-          .tokens = bias.size(-2) == 1 ? call.batch.queries.tokens : bias.size(-2),
+          .tokens = bias.size(-2),
           .heads = call.batch.heads,
           .dim = bias.size(-1)};
 }
@@ -150,7 +150,7 @@ bool has_bias_tiles(const LayerKind& layer) {
 }
 
 TensorMap encode_bias_map(const Call& call, int queries) {
-  return encode_tensor_map(bias_tensor(call), {.tokens = queries});
+  return encode_tensor_map(bias_tensor(call), {.tokens = call.bias.size(-2) == 1 ? 1 : queries});
 }
 
 }  // namespace onepass::cuda

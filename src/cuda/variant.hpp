@@ -35,7 +35,7 @@ void fill_variant(VariantParams& params, const Call& call, std::uintptr_t tile_m
 /// Whether the copy engine can bring the layer's bias, if there is room for it.
 [[nodiscard]] bool has_bias_tiles(const LayerKind& layer);
 
-/// For boxes of `queries` rows. Requires `has_bias_tiles`.
+/// For boxes of `queries` rows, or of the one row that all share. Requires `has_bias_tiles`.
 [[nodiscard]] TensorMap encode_bias_map(const Call& call, int queries);
 
 }  // namespace onepass::cuda

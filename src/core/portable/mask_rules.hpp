@@ -190,11 +190,16 @@ struct IntervalRule {
   [[nodiscard]] Coverage coverage(const Patch& patch) const {
     bool any_seen = false;
     bool any_hidden = false;
-    for (Place at = patch.first; at.key < patch.keys().end; ++at.key) {
-      const Range first = hidden(at, 0);
-      const Range second = hidden(at, 1);
-      any_seen |= !first.contains(patch.queries()) && !second.contains(patch.queries());
-      any_hidden |= first.overlaps(patch.queries()) || second.overlaps(patch.queries());
+    constexpr int kAtOnce = 8;  // So that a GPU has many loads under way.
+    Place at = patch.first;
+    for (int key = at.key; key < patch.keys().end && !(any_seen && any_hidden); key += kAtOnce) {
+      for (int further = 0; further < kAtOnce; ++further) {
+        at.key = lesser(key + further, patch.keys().end - 1);
+        const Range first = hidden(at, 0);
+        const Range second = hidden(at, 1);
+        any_seen |= !first.contains(patch.queries()) && !second.contains(patch.queries());
+        any_hidden |= first.overlaps(patch.queries()) || second.overlaps(patch.queries());
+      }
     }
     return coverage_of(any_seen, !any_hidden);
   }

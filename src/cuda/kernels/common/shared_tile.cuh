@@ -67,6 +67,12 @@ struct alignas(1024) SharedTile {
     return address_of(first_row + lane / 16 * 8 + lane % 8, step, lane / 8 % 2);
   }
 
+  [[nodiscard]] StepAddress address_in_row(unsigned row, unsigned step, unsigned side) const {
+    const unsigned chunk = step % kStepsPerPanel * 2 + side;
+    return {shared_address(&chunks[step / kStepsPerPanel][row][chunk ^ row % 8])};
+  }
+
+  /// The same where `row % 8` is the lane's, which the compiler cannot tell.
   [[nodiscard]] StepAddress address_of(unsigned row, unsigned step, unsigned side) const {
     const unsigned chunk = step % kStepsPerPanel * 2 + side;
     return {shared_address(&chunks[step / kStepsPerPanel][row][chunk ^ lane_index() % 8])};

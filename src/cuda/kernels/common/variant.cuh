@@ -152,16 +152,18 @@ struct BiasElements {
   }
 };
 
-/// A 16-bit bias from a tile in shared memory, whose rows are queries.
+/// A 16-bit bias from a tile in shared memory, whose rows are queries. If they all share one row,
+/// the tile has only that.
 template <int kColumns>
 struct BiasFragments {
   Operand<kColumns> pairs;
 
   /// For the queries from `first_query` of the tile on.
   template <typename Tile>
-  static BiasFragments of_queries(const Tile& tile, int first_query) {
+  static BiasFragments of_queries(const Tile& tile, const Table& table, int first_query) {
     BiasFragments bias;
-    const auto address = tile.step_address(first_query, 0);
+    const int row = table.size(-2) == 1 ? 0 : first_query + lane_index() % 16;
+    const auto address = tile.address_in_row(row, 0, lane_index() / 16);
     unrolled<kColumns / kStepDepth>(
         [&](int step) { bias.pairs.step[step] = load_matrices(address.after(0, step)); });
     return bias;
@@ -169,11 +171,14 @@ struct BiasFragments {
 
   /// Transposed, for the keys from `first_key` of the tile on.
   template <typename Tile>
-  static BiasFragments of_keys(const Tile& tile, int first_key) {
+  static BiasFragments of_keys(const Tile& tile, const Table& table, int first_key) {
     BiasFragments bias;
-    const auto address = tile.right_step_address(0, first_key / kStepDepth);
+    const int row_step = table.size(-2) == 1 ? 0 : 1;
+    const int row = (lane_index() / 16 * 8 + lane_index() % 8) * row_step;
+    const auto address = tile.address_in_row(row, first_key / kStepDepth, lane_index() / 8 % 2);
     unrolled<kColumns / kStepDepth>([&](int step) {
-      bias.pairs.step[step] = load_matrices_transposed(address.after(step * kStepDepth, 0));
+      bias.pairs.step[step] =
+          load_matrices_transposed(address.after(step * kStepDepth * row_step, 0));
     });
     return bias;
   }

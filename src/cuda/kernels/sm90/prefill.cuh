@@ -206,8 +206,8 @@ class PrefillLoop {
   template <int kWidth>
   void apply_options(Accumulator<kWidth>& scores) {
     if constexpr (Shared::kHasBiasTiles) {
-      const auto bias =
-          BiasFragments<kKeys>::of_queries(biases_.acquire()[warpgroup_], warps_row());
+      const auto bias = BiasFragments<kKeys>::of_queries(biases_.acquire()[warpgroup_],
+                                                         params_.variant.bias, warps_row());
       finish_scores<kConfig>(scores, params_, block_in_hand(), bias, seen_);
     } else {
       finish_scores<kConfig>(scores, params_, block_in_hand(), BiasElements{params_.variant.bias},

@@ -59,10 +59,12 @@ template <int kRows, int kKeys>
 void load_bias_async(SharedTile<kRows, kKeys>& tile, Barrier& filled, const TensorMap& map,
                      const Table& bias, const Place& first, int end_query) {
   const Span rows{.batch = first.batch};
-  const Range queries{.begin = first.query,
-                      .end = bias.size(-2) == 1 ? end_query : lesser(end_query, bias.size(-2))};
-  load_async(tile, filled, map, {rows, first.head, queries, kRows, {first.key, bias.size(-1)}},
-             kRows);
+  const bool is_one_row = bias.size(-2) == 1;
+  const int box_rows = is_one_row ? 1 : kRows;
+  const Range queries =
+      is_one_row ? Range{0, 1} : Range{first.query, lesser(end_query, bias.size(-2))};
+  load_async(tile, filled, map, {rows, first.head, queries, box_rows, {first.key, bias.size(-1)}},
+             box_rows);
 }
 
 /// Calls `body` with each assignment of this block.

@@ -148,7 +148,7 @@ class KeyLoop {
 
   auto acquire_bias() {
     if constexpr (kConfig.bias_stages > 0) {
-      return BiasFragments<kQueries>::of_keys(biases_.acquire(), warps_row());
+      return BiasFragments<kQueries>::of_keys(biases_.acquire(), params_.variant.bias, warps_row());
     } else {
       return BiasElements{params_.variant.bias};
     }
