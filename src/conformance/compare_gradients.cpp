@@ -237,7 +237,11 @@ class GradientComparison {
     BiasGradient& entry =
         dbias_[table_offset_of(dbias, {row.sequence, row.place.head, row.token, pair.key})];
     entry.expected += pair.dscore;
-    entry.allowance.add({unit * std::abs(pair.dscore) + least, dscore_error}, {.largest = 1});
+    // The probability may underflow in the input type before its factor multiplies it.
+    const double factor = pair.probability > 0 ? std::abs(pair.dscore) / pair.probability : 0;
+    const double rounding =
+        unit * std::abs(pair.dscore) + underflow(forward_.q.dtype) * factor + least;
+    entry.allowance.add({rounding, dscore_error}, {.largest = 1});
   }
 
   [[nodiscard]] std::string faults_in_dbias() const {

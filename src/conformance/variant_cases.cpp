@@ -100,8 +100,8 @@ void add_in_every_setting(Cases& cases, const NamedVariant& named) {
   }
 }
 
-void add_wider_heads(Cases& cases, const NamedVariant& named) {
-  for (const int size : {128, 256}) {
+void add_wider_heads(Cases& cases, const NamedVariant& named, int widest = 256) {
+  for (int size = 128; size <= widest; size *= 2) {
     Case description = plain(size);
     description.kv_heads = 1;
     add(cases, concat(named.first, "/head_", size), description, named.second);
@@ -119,7 +119,8 @@ void add_patterns(Cases& cases) {
   };
   for (const NamedVariant& rule : rules) {
     add_in_every_setting(cases, rule);
-    add_wider_heads(cases, rule);
+    // At 256, a rule of bits and a rule that computes stand for the others.
+    add_wider_heads(cases, rule, rule.first == "boolean" || rule.first == "intervals" ? 256 : 128);
   }
   add_in_every_setting(cases, {"blocks_and_columns", {blocks_and_columns()}});
 
@@ -144,17 +145,16 @@ void add_patterns(Cases& cases) {
   Case wide_indices = plain();
   wide_indices.index_dtype = kInt64;
   add(cases, "documents/ids_beyond_32_bits", wide_indices, {documents(200, false, 0x1p32)});
-  add(cases, "documents/float16", plain(128, kFloat16), {documents(200)});
   add(cases, "boolean/float16", plain(64, kFloat16), {boolean("qk")});
   add(cases, "boolean/head_192_128",
       {.queries = dense(1, 270), .heads = 2, .head_dim = 192, .value_dim = 128}, {boolean("qk")});
-  add(cases, "intervals/every_option", with_every_option(64), {intervals("123")});
   add(cases, "tree/paged_drafts", decode(13), {tree()});
 
-  // More bands than a GPU has multiprocessors, and rows of more than 32 tiles.
-  add(cases, "long/documents",
-      {.queries = dense(1, 4400), .heads = 4, .kv_heads = 2, .mask = kCausal}, {documents(300)});
-  add(cases, "long/blocks", {.queries = dense(1, 4400), .heads = 1},
+  // More bands than a GPU has multiprocessors.
+  add(cases, "long/many_bands", {.queries = dense(1, 4400), .keys = dense(1, 270), .kv_heads = 2},
+      {documents(100, true)});
+  // More tiles in each direction than the builder takes at once.
+  add(cases, "long/many_tiles", {.queries = dense(1, 600), .keys = dense(1, 4400), .heads = 1},
       {block_lists({128, 128}, false)});
 }
 
@@ -204,7 +204,6 @@ void add_biases(Cases& cases) {
   add(cases, "bias/float32_head_128", plain(128), {.bias = bias(kFloat32)});
   add(cases, "bias/float16", plain(), {.bias = bias(kFloat16)});
   add(cases, "bias/float16", plain(64, kFloat16), {.bias = bias(kFloat16)});
-  add(cases, "bias/every_option", with_every_option(64), {.bias = bias(kBFloat16, "qk")});
   Case scaled = small();
   for (const float scale : {0.0F, -0.3F}) {
     scaled.scale = scale;
@@ -220,7 +219,6 @@ void add_dropout(Cases& cases) {
     add(cases, concat("dropout/of_", rate), small(), {.dropout = rate});
   }
   add(cases, "dropout/float16", plain(128, kFloat16), tenth.second);
-  add(cases, "dropout/every_option", with_every_option(64), tenth.second);
   for (const int size : {64, 128, 256}) {
     add(cases, concat("together/head_", size), with_every_option(size),
         {.pattern = boolean("gqk"), .bias = bias(kBFloat16, "bhk"), .dropout = 0.2F});

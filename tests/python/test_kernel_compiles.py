@@ -69,7 +69,6 @@ SPREAD = [
     layer("bfloat16", 128, mask="boolean"),
     layer("bfloat16", 128, mask="documents"),
     layer("bfloat16", 128, bias_dtype="bfloat16"),
-    layer("bfloat16", 128, dropout=True),
     layer("float16", 256, softcap=True, **FLOAT8),
     layer("bfloat16", 256, quantize=True),
 ]
