@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import cycle
 from pathlib import Path
 
 import torch
@@ -30,46 +31,44 @@ def _small_inputs(device: str) -> list[torch.Tensor]:
     return [torch.randn(1, tokens, 8, 128, dtype=torch.bfloat16, device=device) for _ in "qkv"]
 
 
+def host_race(calls: dict[str, Callable[[], object]], device: str) -> dict[str, float]:
+    """The host's median microseconds for each call, from rounds in which they take turns."""
+
+    def seconds(call: Callable[[], object]) -> float:
+        if device == "cuda":
+            torch.cuda.synchronize()
+        began = time.perf_counter()
+        for _ in range(CALLS):
+            call()
+        return time.perf_counter() - began
+
+    rounds = [{name: seconds(call) for name, call in calls.items()} for _ in range(ROUNDS)]
+    return {name: 1e6 * statistics.median(x[name] for x in rounds) / CALLS for name in calls}
+
+
 def host_microseconds(device: str) -> dict[str, float]:
     """The host's time for one eager call that allocates its result."""
     sets = [_small_inputs(device) for _ in range(CALLS)]
-    heads_first = [[x.transpose(1, 2) for x in inputs] for inputs in sets]
+    tokens_first = cycle(sets)
+    heads_first = cycle(
+        [(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)) for q, k, v in sets]
+    )
     queries, keys = (1, 4096) if device == "cuda" else (0, 16)
     decode = Workload("decode", "host", (queries,), (keys,), 32, 8, 128, 128, page=16)
     step = random_inputs(decode, device)
     plan = our_plan(decode)(step)
 
-    def ours() -> None:
-        for q, k, v in sets:
-            onepass.attention(q, k, v, causal=True)
-
-    def ours_paged() -> None:
-        for _ in range(CALLS):
-            onepass.attention(
-                step.q,
-                step.k,
-                step.v,
-                causal=True,
-                seqused_k=step.seqused_k,
-                page_table=step.page_table,
-                plan=plan,
-            )
-
-    def sdpa() -> None:
-        for q, k, v in heads_first:
-            scaled_dot_product_attention(q, k, v, is_causal=True)
-
-    def seconds(calls: Callable[[], None]) -> float:
-        if device == "cuda":
-            torch.cuda.synchronize()
-        began = time.perf_counter()
-        calls()
-        return time.perf_counter() - began
-
-    return {
-        name: 1e6 * statistics.median(seconds(calls) for _ in range(ROUNDS)) / CALLS
-        for name, calls in {OURS: ours, "paged decode": ours_paged, "sdpa": sdpa}.items()
-    }
+    return host_race(
+        {
+            OURS: lambda: onepass.attention(*next(tokens_first), causal=True),
+            "paged decode": lambda: onepass.attention(
+                step.q, step.k, step.v, causal=True, seqused_k=step.seqused_k,
+                page_table=step.page_table, plan=plan,
+            ),
+            "sdpa": lambda: scaled_dot_product_attention(*next(heads_first), is_causal=True),
+        },
+        device,
+    )  # fmt: skip
 
 
 def large_plan_microseconds(device: str) -> dict[str, float]:

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <utility>
 
 #include "onepass/attention.hpp"
 #include "onepass/backward.hpp"
@@ -164,6 +165,12 @@ nb::object attention(const Framework& framework, nb::handle q, nb::handle k, nb:
   const Variant held(arrays, variant, problem);
   nb::object result = out.is_none() ? new_out(arrays, q, problem) : nb::borrow(out);
   problem.out = arrays.view("out", result);
+  if (framework.heads_first) {
+    for (Tensor* tensor : {&problem.q, &problem.k, &problem.v, &problem.out}) {
+      std::swap(tensor->shape[1], tensor->shape[2]);
+      std::swap(tensor->strides[1], tensor->strides[2]);
+    }
+  }
   if (flag("return_lse", return_lse)) {
     const nb::object lse = new_lse(arrays, q, problem);
     problem.lse = arrays.view("lse", lse);

@@ -52,6 +52,7 @@ struct Framework {
   nb::callable empty;
   nb::callable current_stream;
   const DLPackExchange* exchange = nullptr;
+  bool heads_first = false;
 };
 
 /// The table of `array_type`, or null if it has none that we can read.

@@ -17,6 +17,7 @@ class Framework:
         current_stream: Given a CUDA device's index, the address of its current stream.
         use_exchange: Prefer the type's `__dlpack_c_exchange_api__`, if it has one, to
             `export_array` and `current_stream`, and to `empty` for workspaces.
+        heads_first: In `attention`, q, k, v and out are (batch, heads, tokens, dim).
     """
 
     def __init__(
@@ -28,6 +29,7 @@ class Framework:
         empty: Callable[..., object],
         current_stream: Callable[[int], int],
         use_exchange: bool = True,
+        heads_first: bool = False,
     ) -> None: ...
 
 def attention(

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 import onepass
+from onepass._adapters import torch_heads_first
 from onepass._adapters.torch_operator import OPTIONS_SCHEMA
 from onepass._attention import Alignment
 
@@ -21,7 +22,15 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:  # fmt: skip
     """As PyTorch's: tensors are (..., heads, tokens, dim), and `is_causal` aligns top left."""
-    (q, k, v), leading = _with_four_axes(query, key, value, enable_gqa)
+    has_four_axes = _has_four_axes(query, key, value, enable_gqa)
+    is_plain = has_four_axes and attn_mask is None and not dropout_p
+    if is_plain and torch_heads_first.suffices(query, key, value):
+        return torch_heads_first.attention(query, key, value, is_causal, "top_left", scale)
+    (q, k, v), leading = (
+        ([query, key, value], tuple(query.shape[:2]))
+        if has_four_axes
+        else _with_four_axes(query, key, value, enable_gqa)
+    )
     align: Alignment = "top_left"
     mask = bias = None
     if attn_mask is not None:
@@ -74,16 +83,22 @@ def _alignment(attn_mask: CausalBias, query: Tensor, key: Tensor) -> Alignment:
     return "top_left" if attn_mask.variant == CausalVariant.UPPER_LEFT else "bottom_right"
 
 
+def _has_four_axes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    """And none of them is broadcast."""
+    q, k, v = query.shape, key.shape, value.shape
+    return (
+        len(q) == len(k) == len(v) == 4
+        and q[0] == k[0] == v[0]
+        and k[1] == v[1]
+        and (enable_gqa or q[1] == k[1])
+    )
+
+
 def _with_four_axes(
     query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
 ) -> tuple[list[Tensor], tuple[int, ...]]:
     """The tensors as (batch, heads, tokens, dim), and the result's axes before its tokens."""
     tensors = [query, key, value]
-    if query.ndim == 4 and key.shape[:-2] == value.shape[:-2]:
-        batch, heads = query.shape[:2]
-        if key.shape[:-3] == (batch,) and (enable_gqa or key.shape[1] == heads):
-            return tensors, (batch, heads)
-
     for name, tensor in zip(("query", "key", "value"), tensors, strict=True):
         if tensor.ndim < 2:
             raise ValueError(f"{name} must have at least 2 axes, not {tensor.ndim}")

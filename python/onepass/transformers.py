@@ -7,15 +7,16 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 import onepass
-from onepass.compat.flash_attn.bert_padding import pad_input, unpad_input
+from onepass._adapters import torch_heads_first
+from onepass._attention import Alignment, Window
 
 __all__ = ["register"]
 
-# Arguments with which some models change the scores, or choose the keys.
-_REFUSED = ("position_bias", "head_mask", "indices", "block_indices")
+# Arguments with which some models change the result, or choose the keys.
+_REFUSED = frozenset({"head_mask", "indices", "block_indices", "output_attentions"})
 
 
 def register() -> None:
@@ -28,16 +29,22 @@ def _refusal(what: str) -> NotImplementedError:
     return NotImplementedError(f'attn_implementation="onepass" does not support {what}')
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Mask:
     """What eager attention's mask would hold. Some models give their window nowhere else.
 
-    It is not a tensor, so that a model that does its own attention cannot misread it as one.
+    It is worked out once for all layers, so that none of them waits for the GPU. It is not a
+    tensor, so that a model that does its own attention cannot misread it as one.
     """
 
-    options: dict[str, Any]
-    tokens: Tensor | None  # Which keys are not padding, up to the last that is filled.
-    starts: Tensor | None  # Of the sequences in the flattened batch, if its rows hold several.
+    causal: bool = False
+    window: Window | None = None
+    align: Alignment = "bottom_right"
+    seqused_k: Tensor | None = None
+    keep: Tensor | None = None  # Broadcast to the scores.
+    left_padding: Tensor | None = None  # The same as `keep`, for inference.
+    starts: Tensor | None = None  # Of the sequences in the flattened batch, if rows hold several.
+    may_be_packed: bool = False  # Only the layers get `position_ids`, so the first one looks.
     ndim = 4  # Transformers then leaves it alone, as a mask that is already made.
 
     def contiguous(self) -> "_Mask":
@@ -61,109 +68,149 @@ def _starts(is_first: Tensor) -> Tensor | None:
     return pad(flat, (0, 1), value=True).nonzero().flatten()
 
 
-def _describe_mask(
-    batch_size: int, q_length: int, kv_length: int, q_offset: int | Tensor, kv_offset: int,
-    mask_function: Callable[..., Tensor], attention_mask: Tensor | _Mask | None,
-    device: torch.device, config: object = None, local_size: int | None = None,
-    use_vmap: bool = False, **_: Any,
-) -> _Mask:  # fmt: skip
+def _add_padding(mask: _Mask, tokens: Tensor, q_length: int, kv_length: int) -> None:
+    """`tokens` says which keys are not padding, up to the last that is filled.
+
+    Padding on one side becomes lengths, with which kernels read only the keys in use.
+    """
+    filled = tokens.shape[1]
+    used = tokens.sum(1)
+    by_position = mask.causal or mask.window is not None
+    if (tokens[:, :-1] <= tokens[:, 1:]).all():
+        mask.left_padding = filled - used
+    elif (q_length == filled or not by_position) and (tokens[:, :-1] >= tokens[:, 1:]).all():
+        mask.seqused_k, mask.align = used, "top_left"
+        return
+    if filled < kv_length:
+        tokens = pad(tokens, (0, kv_length - filled))
+    mask.keep = tokens[:, None, None]
+
+
+def _describe_mask(attention_mask: Tensor | _Mask | None, **call: Any) -> _Mask:
+    """Takes the arguments of Transformers' `sdpa_mask`."""
     if isinstance(attention_mask, _Mask):  # For a static cache, `generate` makes it beforehand.
         return attention_mask
-    if use_vmap:
-        raise _refusal("or_mask_function or and_mask_function")
-    if local_size is not None and local_size == getattr(config, "attention_chunk_size", None):
-        raise _refusal("attention_chunk_size")
-    entries = torch.arange(batch_size, device=device)[:, None]
-    tokens = torch.arange(kv_offset, kv_offset + kv_length - 1, device=device)[None]
-    sees_next = mask_function(entries, 0, tokens, tokens + 1)
-    causal = not sees_next.any()
-    if not causal and not sees_next.all():
-        raise _refusal("a mask that is causal only in part, as from block_sequence_ids")
+    size, chunk = call.get("local_size"), getattr(call.get("config"), "attention_chunk_size", None)
+    is_plain = not call.get("use_vmap") and (size is None or size != chunk)
+    if is_plain and (mask := _plain_mask(attention_mask, **call)) is not None:
+        return mask
+    call |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return _Mask(keep=masking_utils.sdpa_mask(attention_mask=attention_mask, **call))
+
+
+def _plain_mask(
+    attention_mask: Tensor | None, batch_size: int, q_length: int, kv_length: int,
+    q_offset: int | Tensor, kv_offset: int, mask_function: Callable[..., Tensor],
+    device: torch.device, local_size: int | None = None, **_: Any,
+) -> _Mask | None:  # fmt: skip
+    """A causal or full mask, with any window, padding and packing. None if it is another kind."""
+
+    def sees(query_step: int, key_step: int) -> Tensor:
+        """For each pair of neighbouring tokens."""
+        entries = torch.arange(batch_size, device=device)[:, None]
+        tokens = torch.arange(kv_offset, kv_offset + kv_length, device=device)[None]
+        pair = tokens[:, :-1], tokens[:, 1:]
+        return mask_function(entries, 0, pair[query_step], pair[key_step])
+
+    is_only_causal = mask_function is masking_utils.causal_mask_function
+    causal = is_only_causal or not sees(0, 1).any()
+    if not causal and not (sees(0, 1).all() and (local_size is None or q_length == kv_length)):
+        return None
+    mask = _Mask(causal=causal and kv_length > 1)
+    if local_size is not None:
+        mask.window = (local_size - 1, 0) if causal else (local_size, local_size)
 
     # A static cache has slots after the last query.
     filled = min(kv_length, int(q_offset) + q_length - kv_offset) if causal else kv_length
-    if attention_mask is None:
-        mask = torch.ones(batch_size, filled, dtype=torch.bool, device=device)
-    else:
-        mask = attention_mask[:, kv_offset : kv_offset + filled]
-        if causal and mask.shape[1] < filled:
+    if filled < kv_length or isinstance(q_offset, Tensor):
+        mask.seqused_k = torch.full((batch_size,), filled, device=device)
+    if attention_mask is not None:
+        tokens = attention_mask[:, kv_offset : kv_offset + filled]
+        if tokens.shape[1] < filled:
             raise ValueError("attention_mask must cover the cached tokens and the new ones")
-    options: dict[str, Any] = {"causal": causal and kv_length > 1, "window": None}
-    if local_size is not None:
-        options["window"] = (local_size - 1, 0) if causal else (local_size, local_size)
-        # Removing a gap would bring older keys into the window.
-        runs = mask[:, 0] + (mask[:, 1:] & ~mask[:, :-1]).sum(1)
-        if filled > local_size and (runs > 1).any():
-            raise _refusal("a sliding window over an attention_mask with gaps: pad on the left")
-    if filled < kv_length or not mask.all():
-        return _Mask(options, mask, None)
-    if not causal or q_length != kv_length:
-        return _Mask(options, None, None)
-    sees_previous = mask_function(entries, 0, tokens + 1, tokens)
-    return _Mask(options, None, _starts(~sees_previous.expand(batch_size, -1)))
+        if not tokens.all():
+            _add_padding(mask, tokens, q_length, kv_length)
+            return mask
+    if causal and 1 < q_length == kv_length:
+        mask.starts = None if is_only_causal else _starts(~sees(1, 0).expand(batch_size, -1))
+        mask.may_be_packed = mask.starts is None  # With a cache, the mask knows of no packing.
+    return mask
 
 
-def _packing(
-    q: Tensor, k: Tensor, starts: Tensor | None, arguments: dict[str, Any]
-) -> tuple[Tensor, Tensor] | None:
-    """`cu_seqlens_q` and `cu_seqlens_k` for the flattened batch, if it is packed."""
-    if arguments.get("cu_seq_lens_q") is not None:
-        return arguments["cu_seq_lens_q"].to(q.device), arguments["cu_seq_lens_k"].to(q.device)
-    positions, tokens = arguments.get("position_ids"), q.shape[1]
-    # The mask knows of packing only in a call without a cache.
-    is_prompt = starts is None and 1 < tokens == k.shape[1]
-    if is_prompt and positions is not None and positions.shape[1:] == (tokens,):
-        starts = _starts((positions[:, 1:] == positions.min()).expand(len(q), -1))
-    return None if starts is None else (starts.to(q.device),) * 2
-
-
-def _attend_padded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[str, Any]) -> Any:
-    (batch, queries), keys = q.shape[:2], mask.shape[1]
-    k, indices, starts_k, *_ = unpad_input(k[:, :keys], mask)
-    v = v[:, :keys].flatten(0, 1)[indices]
-    # Where position counts, the queries are the last keys. Otherwise they may be another sequence.
-    positional = options["causal"] or options["window"] is not None
-    query_mask = mask[:, -queries:] if positional else mask.new_ones(batch, queries)
-    q, indices, starts_q, longest, _ = unpad_input(q, query_mask)
-    out = onepass.attention(
-        q, k, v, cu_seqlens_q=starts_q, cu_seqlens_k=starts_k, max_seqlen_q=longest, **options
-    )
-    return pad_input(out, indices, batch, queries)
+def _look_for_packing(mask: _Mask, batch: int, tokens: int, positions: Tensor | None) -> None:
+    if positions is not None and positions.shape[1:] == (tokens,):
+        mask.starts = _starts((positions[:, 1:] == positions.min()).expand(batch, -1))
+    mask.may_be_packed = False
 
 
 def _attention(
     module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor,
     attention_mask: Tensor | _Mask | None, dropout: float = 0.0, scaling: float | None = None,
     sliding_window: int | None = None, softcap: float | None = None, s_aux: Tensor | None = None,
-    is_causal: bool | None = None, **arguments: Any,
+    is_causal: bool | None = None, position_bias: Tensor | None = None,
+    position_ids: Tensor | None = None, cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None, **others: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     """Takes (batch, heads, tokens, dim), and gives (batch, tokens, heads, dim)."""
-    if dropout:
-        raise _refusal(f"dropout, which is {dropout}: set it to 0 in the config, or call eval()")
-    if isinstance(attention_mask, Tensor) and attention_mask.ndim != 2:
-        raise _refusal(f"a {attention_mask.ndim}-D attention_mask: pass (batch, tokens)")
-    if arguments.get("output_attentions"):
-        raise _refusal("output_attentions")
-    for name in _REFUSED:
-        if arguments.get(name) is not None:
+    for name in others:
+        if name in _REFUSED and others[name] is not None and others[name] is not False:
             raise _refusal(name)
+    mask, bias = attention_mask, position_bias
+    if not isinstance(mask, _Mask):
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        mask, bias = _from_tensor(mask, bias, causal, sliding_window, query.shape[2], key.shape[2])
+    if mask.may_be_packed and cu_seq_lens_q is None:
+        _look_for_packing(mask, query.shape[0], query.shape[2], position_ids)
+    if cu_seq_lens_q is None or mask.keep is not None or mask.align == "top_left":  # Padding wins.
+        cu_seq_lens_q = cu_seq_lens_k = mask.starts
+
+    seqused_k, left_padding = mask.seqused_k, mask.left_padding
+    has_only_lengths = cu_seq_lens_q is None and (mask.keep is None or left_padding is not None)
+    is_plain = has_only_lengths and bias is None and not dropout
+    if is_plain and torch_heads_first.suffices(query, key, value, s_aux):
+        out = torch_heads_first.attention(
+            query, key, value, mask.causal, mask.align, scaling, mask.window, softcap, s_aux,
+            _on(query, seqused_k), _on(query, left_padding),
+        )  # fmt: skip
+        return out.transpose(1, 2).contiguous(), None
 
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     options: dict[str, Any] = {
-        "causal": getattr(module, "is_causal", True) if is_causal is None else is_causal,
-        "window": (sliding_window - 1, sliding_window - 1) if sliding_window else None,
-        "scale": scaling,
-        "softcap": softcap or None,
-        "sinks": s_aux,
-    }
-    mask = attention_mask if isinstance(attention_mask, _Mask) else _Mask({}, attention_mask, None)
-    options |= mask.options
-    if mask.tokens is not None:
-        return _attend_padded(q, k, v, mask.tokens.to(q.device, torch.bool), options), None
-    if (starts := _packing(q, k, mask.starts, arguments)) is None:
-        return onepass.attention(q, k, v, **options), None
-    out = onepass.attention(
-        q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), cu_seqlens_q=starts[0],
-        cu_seqlens_k=starts[1], **options,
-    )  # fmt: skip
-    return out.unflatten(0, q.shape[:2]), None
+        "causal": mask.causal, "window": mask.window, "align": mask.align, "scale": scaling,
+        "softcap": softcap, "sinks": s_aux, "dropout": dropout,
+    }  # fmt: skip
+    if cu_seq_lens_q is not None:
+        if bias is not None:
+            raise _refusal("position_bias over packed sequences")
+        out = onepass.attention(
+            q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), cu_seqlens_q=_on(q, cu_seq_lens_q),
+            cu_seqlens_k=_on(q, cu_seq_lens_k), **options,
+        )  # fmt: skip
+        return out.unflatten(0, q.shape[:2]), None
+    # `left_padding` has no gradients and no autocast, and would move the keys under the bias.
+    if is_plain and not (torch.is_grad_enabled() or torch.is_autocast_enabled(q.device.type)):
+        options["left_padding"] = _on(q, left_padding)
+    else:
+        options["mask"] = _on(q, mask.keep)
+    return onepass.attention(q, k, v, seqused_k=_on(q, seqused_k), bias=bias, **options), None
+
+
+def _on(like: Tensor, x: Tensor | None) -> Tensor | None:
+    """A model's layers may lie on several devices, but its mask is made on one."""
+    return x if x is None or x.device == like.device else x.to(like.device)
+
+
+def _from_tensor(
+    given: Tensor | None, bias: Tensor | None, causal: bool, sliding_window: int | None,
+    queries: int, keys: int,
+) -> tuple[_Mask, Tensor | None]:  # fmt: skip
+    """The mask and the bias of a layer whose model, or whose caller, made `attention_mask`."""
+    if given is not None and given.ndim != 2:  # It is then the whole mask.
+        given = given[..., :keys]
+        if not given.is_floating_point():
+            return _Mask(keep=given.bool()), bias
+        return _Mask(), given if bias is None else bias + given
+    window = (sliding_window - 1, sliding_window - 1) if sliding_window else None
+    if given is None:
+        return _Mask(causal, window, may_be_packed=1 < queries == keys), bias
+    return _Mask(causal, window, keep=given.bool()[:, None, None]), bias

@@ -1,18 +1,17 @@
 """FlashAttention's interfaces, called as its users call them, against float64."""
 
-import re
-
 import pytest
 import torch
 
+import onepass
 from onepass.compat import flash_attn, flash_attn_3, vllm_flash_attn
 from onepass.compat.flash_attn import bert_padding
 from onepass.compat.flash_attn import flash_attn_interface as passes
 from onepass.compat.flash_attn.layers.rotary import apply_rotary_emb
 from support import (
-    ROOT,
     PagedBatch,
     assert_accurate,
+    documented_examples,
     integers,
     output_of,
     qkv,
@@ -45,19 +44,43 @@ def test_version_2(device):
     ]:
         out = function(*arguments, *VERSION_2, slopes)
         assert_accurate(out.view(q.shape), q, k, v, alibi_slopes=slopes, **SCORING)
-        with pytest.raises(NotImplementedError, match="dropout_p"):
-            function(*arguments, 0.1)
+        torch.manual_seed(1)
+        dropped = function(*arguments, 0.5).view(q.shape)
+        torch.manual_seed(1)
+        assert torch.equal(dropped, onepass.attention(q, k, v, dropout=0.5))
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_the_passes_apart_agree_with_autograd(device, packed):
+def test_the_dropout_mask_explains_the_result(device, packed):
+    q, k, v = qkv(device, (2, 40), (2, 150), heads=(4, 4))
+    if packed:
+        lengths = starts([40, 40], device), starts([150, 150], device), 40, 150
+        function, arguments = "flash_attn_varlen_func", [x.flatten(0, 1) for x in (q, k, v)]
+    else:
+        function, arguments, lengths = "flash_attn_func", (q, k, v), ()
+    out, _, signed = getattr(flash_attn, function)(
+        *arguments, *lengths, 0.25, return_attn_probs=True
+    )
+    weights = (torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()) / 8).softmax(-1)
+    relative = weights / weights.amax(-1, keepdim=True)
+    torch.testing.assert_close(signed.abs().double(), relative, rtol=2**-5, atol=0)
+    assert (signed < 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
+    exact = torch.einsum("bhqk,bkhd->bqhd", weights * (signed > 0) / 0.75, v.double())
+    torch.testing.assert_close(out.view_as(q).double(), exact, rtol=2**-7, atol=2**-7)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("dropout_p", [0.0, 0.3])
+def test_the_passes_apart_agree_with_autograd(device, packed, dropout_p):
     rows = ((30,), (20,)) if packed else ((2, 30), (2, 20))
     inputs = [x.requires_grad_() for x in qkv(device, *rows)]
     lengths = (starts([25, 5], device), starts([15, 5], device), 25, 15) if packed else ()
     name = "flash_attn_varlen" if packed else "flash_attn"
-    whole = getattr(flash_attn, f"{name}_func")(*inputs, *lengths, *VERSION_2)
+    torch.manual_seed(1)
+    whole = getattr(flash_attn, f"{name}_func")(*inputs, *lengths, dropout_p, *VERSION_2[1:])
     dout = torch.randn_like(whole)
-    settings = (*lengths, 0.0, 0.2, True, 9, 0, 3.0, None, False)
+    settings = (*lengths, dropout_p, 0.2, True, 9, 0, 3.0, None, False)
+    torch.manual_seed(1)
     out, lse, _, state = getattr(passes, f"_{name}_forward")(*inputs, *settings)
     assert torch.equal(out, whole)
     assert lse[..., :10].isposinf().all()
@@ -87,6 +110,16 @@ def test_version_3(device):
     assert_accurate(
         out, *flat, cu_seqlens_q=bounds, cu_seqlens_k=bounds, seqused_q=used - 9, seqused_k=used
     )
+
+
+def test_version_3_refuses_a_missing_gradient_only_when_it_is_asked_for(device):
+    q, k, v = qkv(device, dims=(64, 512))
+    out = flash_attn_3.flash_attn_func(q, k, v.requires_grad_())
+    assert_accurate(out, q, k, v)
+    with pytest.raises(NotImplementedError, match="head size above 256"):
+        out.sum().backward()
+    with pytest.raises(ValueError, match="sm_margin"):
+        flash_attn_3.flash_attn_func(q, k, k, sm_margin=-1)
 
 
 def test_combining_more_parts_than_one_merge_takes(device):
@@ -133,14 +166,25 @@ def test_appending_float8(device):
     assert torch.equal(caches[0][:, :3].float(), k.float())
     assert_accurate(out, q.bfloat16(), 2 * k.bfloat16(), 2 * v.bfloat16())
 
+    cos, sin = (x.to(k.dtype) for x in rotary_tables(device))
+    out = flash_attn_3.flash_attn_with_kvcache(
+        q, *caches, k, v, rotary_cos=cos, rotary_sin=sin, cache_seqlens=0, causal=True
+    )
+    q, k = (
+        apply_rotary_emb(x.bfloat16(), cos.float(), sin.float(), True).to(x.dtype) for x in (q, k)
+    )
+    torch.testing.assert_close(caches[0][:, :3].float(), k.float(), rtol=2**-3, atol=2**-9)
+    assert_accurate(out, q.bfloat16(), caches[0][:, :3].bfloat16(), v.bfloat16(), causal=True)
+
 
 def test_pages(device):
     batch = PagedBatch(device, [1, 7], [40, 23])
     tensors, bounds = (batch.q, batch.k, batch.v), batch.options["cu_seqlens_q"]
     table, used = batch.options["page_table"], batch.options["seqused_k"]
     out = flash_attn.flash_attn_varlen_func(
-        *tensors, bounds, starts(batch.keys, device), 7, 40, causal=True, block_table=table
-    )
+        batch.q.clone().requires_grad_(), *tensors[1:], bounds, starts(batch.keys, device), 7, 40,
+        causal=True, block_table=table,
+    )  # fmt: skip
     batch.assert_accurate(out)
     _, k, v = qkv(device, (8,), heads=(8, 2), dims=(128, 128))
     out = flash_attn_3.flash_attn_with_kvcache(
@@ -169,7 +213,7 @@ def test_vllm(device):
     )
     lengths = {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds}
     assert_accurate(result, q, k, v, sinks=sinks, **lengths, **SCORING)
-    for name, value in {"dropout_p": 0.1, "fa_version": 4, "return_attn_probs": True}.items():
+    for name, value in {"fa_version": 4, "return_attn_probs": True}.items():
         with pytest.raises(NotImplementedError, match=name):
             vllm_flash_attn.flash_attn_varlen_func(*arguments, **{name: value})
 
@@ -215,7 +259,8 @@ def test_rotary_over_packed_sequences(inplace):
 
 
 def test_an_unchanged_script_and_the_documented_examples(tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/drop-ins.md").read_text(), re.S)
+    pages = ("flash-attention.md", "sdpa.md", "transformers.md")
+    examples = [example for page in pages for example in documented_examples(page)]
     script = tmp_path / "script.py"
     script.write_text(
         "import sys, flash_attn.layers.rotary, flash_attn_interface, vllm_flash_attn\n"
@@ -232,3 +277,32 @@ sys.argv[1:] = [{str(script)!r}, "-m", "--help"]
 runpy.run_module("onepass.compat", run_name="__main__")
 """)
     assert output_of(process) == "__main__ -m --help onepass.compat.flash_attn_3 2 128 8 64 1"
+
+
+def test_a_transformers_script_that_asks_for_flash_attention(device):
+    """Transformers wants a GPU for it, so on the CPU it is told that there is one."""
+    process = start_python(f"""
+import onepass.compat
+onepass.compat.install()
+import torch, transformers
+from test_transformers import LEFT, TOKENS, as_eager, small_model
+
+checks = transformers.utils.import_utils
+checks.is_torch_cuda_available = lambda: True
+checks.is_flash_attn_2_available.cache_clear()
+checks.is_flash_attn_3_available.cache_clear()
+calls, native = [], onepass._native.attention
+onepass._native.attention = lambda *arguments: calls.append(1) or native(*arguments)
+model = small_model("gemma2").to({device!r}, torch.bfloat16)
+tokens, mask = TOKENS.to({device!r}), LEFT.to({device!r})
+logits = lambda model: model(tokens, mask).logits[mask.bool()].float()
+exact, plain = logits(as_eager(model).float()), logits(as_eager(model))
+for name in ("flash_attention_2", "flash_attention_3"):
+    config = type(model.config).from_dict(model.config.to_dict())
+    asked = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=name)
+    asked.to({device!r}, torch.bfloat16).eval().load_state_dict(model.state_dict())
+    assert (logits(asked) - exact).norm() <= 2 * (plain - exact).norm()
+    asked.generate(tokens, attention_mask=mask, max_new_tokens=2)
+    print(asked.config._attn_implementation, len(calls))
+""", HF_HUB_OFFLINE="1")  # fmt: skip
+    assert output_of(process).split() == ["flash_attention_2", "6", "flash_attention_3", "12"]

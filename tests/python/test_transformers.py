@@ -8,6 +8,8 @@ import transformers
 from transformers import masking_utils
 
 import onepass.transformers
+from bench import drop_ins
+from bench import models as models_bench
 from bench.capture import MODEL
 
 onepass.transformers.register()
@@ -108,26 +110,118 @@ def test_bfloat16_is_as_accurate_as_eager(device, family):
     assert (ours - exact).norm() <= 2 * (plain - exact).norm()
 
 
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generating_after_right_padding_leaves_gaps(models, cache):
+    prompt = TOKENS, LEFT.flip(1)
+    # The first token follows a padding row, which has no defined result under a window.
+    prompt[1][:, -1] = 1
+    assert_close(*(generated_logits(x, *prompt, cache_implementation=cache) for x in models))
+
+
+@pytest.mark.parametrize("mask", [LEFT, LEFT.flip(1)], ids=["left", "right"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_layers_neither_copy_the_cache_nor_wait(mask, cache, monkeypatch):
+    """Under the profiler, a layer's attention is views and one allocation."""
+    attention, operators = onepass.transformers._attention, set()
+
+    def profiled(*arguments, **options):
+        with torch.autograd.profiler.profile() as profile:
+            result = attention(*arguments, **options)
+        operators.update(event.name.removeprefix("aten::") for event in profile.function_events)
+        return result
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "onepass", profiled)
+    generated_logits(small_model("llama"), TOKENS, mask, cache_implementation=cache)
+    allocating = {"empty", "empty_like", "empty_strided", "new_empty"}
+    assert {"transpose"} <= operators <= allocating | {"transpose", "as_strided", "alias"}
+
+
+def test_masks_of_other_kinds():
+    ours = small_model("llama")
+    eager, embeddings = as_eager(ours), torch.zeros(2, 12, 64)
+    ours.config.attention_chunk_size = eager.config.attention_chunk_size = 4
+    keep = (torch.rand(2, 1, 12, 12) < 0.5) | torch.eye(12, dtype=torch.bool)
+    additive = torch.randn(2, 1, 12, 12).masked_fill(~keep, torch.finfo().min)
+    assert_close(*(x(TOKENS, attention_mask=additive).logits for x in (ours, eager)))
+    zeros = additive.masked_fill(keep, 0)
+    assert_close(ours(TOKENS, keep).logits, eager(TOKENS, zeros).logits)
+    for create, options in [
+        (masking_utils.create_causal_mask, {"or_mask_function": lambda b, h, q, k: k < 2}),
+        (masking_utils.create_causal_mask, {"block_sequence_ids": LEFT - 1}),
+        (masking_utils.create_chunked_causal_mask, {}),
+    ]:
+        masks = [create(x.config, embeddings, None, None, **options) for x in (ours, eager)]
+        assert_close(ours(TOKENS, masks[0]).logits, eager(TOKENS, masks[1]).logits)
+
+
+def test_an_encoder_decoder_with_a_position_bias():
+    sizes = {"vocab_size": 100, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1}
+    ours, eager = (
+        transformers.AutoModel.from_config(transformers.T5Config(**sizes), attn_implementation=name)
+        for name in ("onepass", "eager")
+    )
+    eager.load_state_dict(ours.state_dict())
+    results = []
+    for model in (ours.eval(), eager.eval()):
+        states = model(TOKENS, LEFT, decoder_input_ids=TOKENS[:, :5]).last_hidden_state
+        results.append((states, torch.autograd.grad(states[..., 0].sum(), model.parameters())))
+    assert_close(*results)
+
+
+def test_dropout_follows_the_seed_and_survives_checkpointing():
+    model, results = small_model("llama", attention_dropout=0.3).train(), []
+    for seed, checkpoints in ((1, False), (2, False), (1, True)):
+        if checkpoints:
+            model.gradient_checkpointing_enable({"use_reentrant": True})
+        torch.manual_seed(seed)
+        model.zero_grad()
+        model(TOKENS, LEFT, use_cache=False).logits[LEFT.bool()].logsumexp(-1).sum().backward()
+        results.append(torch.cat([x.grad.flatten() for x in model.parameters()]))
+    assert_close(results[2], results[0])
+    assert not torch.allclose(results[1], results[0], atol=0.1)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@torch.no_grad()
+def test_decoding_on_a_gpu(family, cache):
+    model = small_model(family).to("cuda", torch.bfloat16)
+    tokens, mask = TOKENS.cuda(), LEFT.cuda()
+
+    def last_logits(model):
+        kinds = {"dynamic": transformers.DynamicCache, "static": transformers.StaticCache}
+        sizes = {"max_cache_len": 20} if cache == "static" else {}
+        past = kinds[cache](config=model.config, **sizes)
+        model(tokens[:, :10], mask[:, :10], past_key_values=past)
+        steps = [model(tokens[:, [n]], mask[:, : n + 1], past_key_values=past) for n in (10, 11)]
+        return torch.cat([step.logits for step in steps]).float()
+
+    exact, plain, ours = map(last_logits, (as_eager(model).float(), as_eager(model), model))
+    assert (ours - exact).norm() <= 2 * (plain - exact).norm()
+
+
+def test_a_compiled_model_over_a_static_cache():
+    model, graphs = small_model("llama"), []
+    expected = generated_logits(as_eager(model), TOKENS, LEFT)
+
+    def count(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    model.forward = torch.compile(model.forward, backend=count, fullgraph=True, dynamic=False)
+    assert_close(generated_logits(model, TOKENS, LEFT, cache_implementation="static"), expected)
+    assert len(graphs) == 2  # The prompt's, and one for all the steps.
+
+
 def test_refusals():
-    model = small_model("gemma2", attention_dropout=0.1)
-    with pytest.raises(NotImplementedError, match="4-D attention_mask"):
-        model(TOKENS, attention_mask=torch.zeros(2, 1, 12, 12))
+    model = small_model("gemma2")
     with pytest.raises(ValueError, match="attention_mask must cover"):
         model(TOKENS, attention_mask=LEFT[:, 1:])
-    with pytest.raises(NotImplementedError, match="gaps"):
-        model(TOKENS, attention_mask=LEFT | LEFT.flip(1))
-    with pytest.raises(NotImplementedError, match="position_bias"):
-        model(TOKENS, position_bias=torch.zeros(1))
-    arguments = (model.config, torch.zeros(2, 12, 64), None, None)
-    with pytest.raises(NotImplementedError, match="or_mask_function"):
-        masking_utils.create_causal_mask(*arguments, or_mask_function=lambda b, h, q, k: k < 2)
-    with pytest.raises(NotImplementedError, match="block_sequence_ids"):
-        masking_utils.create_causal_mask(*arguments, block_sequence_ids=LEFT - 1)
-    model.config.attention_chunk_size = 4
-    with pytest.raises(NotImplementedError, match="attention_chunk_size"):
-        masking_utils.create_chunked_causal_mask(*arguments)
-    with pytest.raises(NotImplementedError, match="dropout"):
-        model.train()(TOKENS)
+    with pytest.raises(NotImplementedError, match="head_mask"):
+        model(TOKENS, head_mask=torch.zeros(1))
+    with pytest.raises(NotImplementedError, match="output_attentions"):
+        model(TOKENS, output_attentions=True)
 
 
 @pytest.mark.parametrize("family", ["bloom", "mpt"])
@@ -151,3 +245,10 @@ def test_a_pretrained_model_on_a_left_padded_batch():
     ours = generated_logits(model, batch.input_ids, batch.attention_mask)
     model.set_attn_implementation("eager")
     assert_close(ours, generated_logits(model, batch.input_ids, batch.attention_mask))
+
+
+def test_the_benchmarks_run(capsys):
+    drop_ins.main(["--device=cpu"])
+    assert capsys.readouterr().out.count(" us, on ") == 10
+    models_bench.main(["--device=cpu", "--tokens=32", "--layers=2", "--width=64", "--rounds=1"])
+    assert capsys.readouterr().out.count("ratio") == 12

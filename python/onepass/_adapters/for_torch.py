@@ -27,7 +27,7 @@ def _empty(like: Tensor, shape: Sequence[int], dtype: str | None = None) -> Tens
     return like.new_empty(shape, dtype=getattr(torch, dtype)) if dtype else like.new_empty(shape)
 
 
-def describe_torch(use_exchange: bool = True) -> _native.Framework:
+def describe_torch(use_exchange: bool = True, heads_first: bool = False) -> _native.Framework:
     return _native.Framework(
         array_name="torch.Tensor",
         array_type=Tensor,
@@ -37,6 +37,7 @@ def describe_torch(use_exchange: bool = True) -> _native.Framework:
         # Looked up late, because builds without CUDA lack it.
         current_stream=lambda device: torch._C._cuda_getCurrentRawStream(device),
         use_exchange=use_exchange,
+        heads_first=heads_first,
     )
 
 

@@ -19,6 +19,8 @@ _MODULES = {
 def install() -> None:
     """Makes later imports of FlashAttention's modules give onepass's, in this process.
 
+    Its distributions then seem installed too, since that is what Transformers looks for.
+
     Raises:
         RuntimeError: One of them is already imported, so its users would not be switched.
     """
@@ -27,3 +29,7 @@ def install() -> None:
         if sys.modules.get(name, module) is not module:
             raise RuntimeError(f"{name} is already imported: call onepass.compat.install() first")
     sys.modules.update(modules)
+    from onepass.compat._distributions import FINDER
+
+    if FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, FINDER)

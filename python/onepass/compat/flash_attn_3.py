@@ -1,18 +1,37 @@
 """FlashAttention-3's `flash_attn_interface` module.
 
-`num_splits`, `pack_gqa`, `sm_margin`, `scheduler_metadata`, `max_seqlen_k` and `deterministic` have
-nothing to do here: onepass plans its own work, and is always deterministic.
+`num_splits`, `pack_gqa`, `scheduler_metadata`, `max_seqlen_k` and `deterministic` have nothing to
+do here: onepass plans its own work, and is always deterministic.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import onepass
-from onepass.compat._mapping import WindowSize, attend_to_cache, descales, scoring
+from onepass._backward import MAX_HEAD_SIZE
+from onepass.compat._mapping import (
+    WindowSize,
+    append,
+    appends,
+    cache_in_use,
+    descales,
+    forward_only,
+    inference,
+    window_of,
+)
 
 _MOST_PARTS = 32  # Of one `onepass.merge`.
+
+
+def _attention_for(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None) -> Callable[..., Any]:
+    if (q.requires_grad or k.requires_grad or v.requires_grad) and (
+        qv is not None or k.element_size() == 1 or v.shape[-1] > MAX_HEAD_SIZE
+    ):
+        return forward_only
+    return onepass.attention
 
 
 def flash_attn_func(
@@ -22,10 +41,12 @@ def flash_attn_func(
     softcap: float = 0.0, num_splits: int = 1, pack_gqa: bool | None = None,
     deterministic: bool = False, sm_margin: int = 0, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
-    return onepass.attention(
+    q_descale, k_descale, v_descale = descales(q, k, q_descale, k_descale, v_descale)
+    return _attention_for(q, k, v, qv)(
         q, k, v, qv=qv, return_lse=return_attn_probs,
-        **scoring(softmax_scale, causal, window_size, softcap, attention_chunk),
-        **descales(q, k, q_descale, k_descale, v_descale),
+        scale=softmax_scale, causal=bool(causal), window=window_of(window_size),
+        chunk=attention_chunk, softcap=softcap, q_descale=q_descale, k_descale=k_descale,
+        v_descale=v_descale, sm_margin=sm_margin,
     )  # fmt: skip
 
 
@@ -38,11 +59,13 @@ def flash_attn_varlen_func(
     softcap: float = 0.0, num_splits: int = 1, pack_gqa: bool | None = None,
     deterministic: bool = False, sm_margin: int = 0, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
-    return onepass.attention(
+    q_descale, k_descale, v_descale = descales(q, k, q_descale, k_descale, v_descale)
+    return _attention_for(q, k, v, qv)(
         q, k, v, qv=qv, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q,
         seqused_k=seqused_k, max_seqlen_q=max_seqlen_q, return_lse=return_attn_probs,
-        **scoring(softmax_scale, causal, window_size, softcap, attention_chunk),
-        **descales(q, k, q_descale, k_descale, v_descale),
+        scale=softmax_scale, causal=bool(causal), window=window_of(window_size),
+        chunk=attention_chunk, softcap=softcap, q_descale=q_descale, k_descale=k_descale,
+        v_descale=v_descale, sm_margin=sm_margin,
     )  # fmt: skip
 
 
@@ -61,7 +84,7 @@ def flash_attn_qkvpacked_func(
         q, (k, v) = qkv[:, :, :num_heads_q], qkv[:, :, num_heads_q:].chunk(2, dim=2)
     return flash_attn_func(
         q, k, v, softmax_scale, causal, None, q_descale, k_descale, v_descale, window_size,
-        attention_chunk, softcap, return_attn_probs=return_attn_probs,
+        attention_chunk, softcap, sm_margin=sm_margin, return_attn_probs=return_attn_probs,
     )  # fmt: skip
 
 
@@ -78,13 +101,26 @@ def flash_attn_with_kvcache(
     rotary_interleaved: bool = True, scheduler_metadata: Tensor | None = None, num_splits: int = 0,
     pack_gqa: bool | None = None, sm_margin: int = 0, return_softmax_lse: bool = False,
 ) -> Any:  # fmt: skip
-    result = attend_to_cache(
-        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx,
-        page_table, rotary_interleaved=rotary_interleaved, rotary_seqlens=rotary_seqlens,
-        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new, qv=qv,
-        left_padding=cache_leftpad, max_seqlen_q=max_seqlen_q, return_lse=return_softmax_lse,
-        **scoring(softmax_scale, causal, window_size, softcap, attention_chunk),
-        **descales(q, k_cache, q_descale, k_descale, v_descale),
+    q_descale, k_descale, v_descale = descales(q, k_cache, q_descale, k_descale, v_descale)
+    has_new_keys = appends(k, v, cache_seqlens, rotary_cos, rotary_sin)
+    k_cache, v_cache, seqused_k = cache_in_use(
+        q, k_cache, v_cache, cache_seqlens, cache_batch_idx, page_table, cu_seqlens_q
+    )
+    if has_new_keys:
+        turns = rotary_cos is not None
+        seqused_k, q = append(
+            q, k, v, k_cache, v_cache, seqused_k, rotary_cos, rotary_sin,
+            causal or attention_chunk > 0, window_size, rotary_interleaved=rotary_interleaved,
+            rotary_positions=rotary_seqlens if turns else None, cu_seqlens=cu_seqlens_k_new,
+            cu_seqlens_q=cu_seqlens_q if turns else None, page_table=page_table,
+            batch_indices=cache_batch_idx, k_descale=k_descale, v_descale=v_descale,
+        )  # fmt: skip
+    result = inference()(
+        q, k_cache, v_cache, qv=qv, cu_seqlens_q=cu_seqlens_q, seqused_k=seqused_k,
+        page_table=page_table, batch_indices=cache_batch_idx, left_padding=cache_leftpad,
+        max_seqlen_q=max_seqlen_q, return_lse=return_softmax_lse, scale=softmax_scale,
+        causal=bool(causal), window=window_of(window_size), chunk=attention_chunk, softcap=softcap,
+        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, sm_margin=sm_margin,
     )  # fmt: skip
     if not return_softmax_lse:
         return result

@@ -13,10 +13,10 @@ import onepass
 from onepass.compat._mapping import (
     WindowSize,
     descales,
-    key_layout,
-    refuse_dropout,
-    scoring,
+    inference,
+    key_lengths,
     version_2_lse,
+    window_of,
 )
 
 
@@ -29,7 +29,6 @@ def is_fa_version_supported(fa_version: int, device: object = None) -> bool:
     return fa_version_unsupported_reason(fa_version, device) is None
 
 
-@torch.no_grad()
 def flash_attn_varlen_func(
     q: Tensor, k: Tensor, v: Tensor, max_seqlen_q: int, cu_seqlens_q: Tensor, max_seqlen_k: int,
     cu_seqlens_k: Tensor | None = None, seqused_k: Tensor | None = None, q_v: Tensor | None = None,
@@ -42,23 +41,24 @@ def flash_attn_varlen_func(
     fa_version: int = 2, s_aux: Tensor | None = None, cp_world_size: int = 1, cp_rank: int = 0,
     cp_tot_seqused_k: Tensor | None = None,
 ) -> Any:  # fmt: skip
-    refuse_dropout(dropout_p)
     if reason := fa_version_unsupported_reason(fa_version):
         raise NotImplementedError(reason)
     if return_attn_probs:
-        raise NotImplementedError("return_attn_probs needs dropout: use return_softmax_lse")
+        raise NotImplementedError("return_attn_probs must be False: use return_softmax_lse")
     if (cu_seqlens_k is None) == (seqused_k is None):
         raise ValueError("exactly one of cu_seqlens_k and seqused_k must be given")
     if softmax_scale is None:
         softmax_scale = q.shape[-1] ** -0.5  # Unlike onepass's default, it leaves out q_v.
-    result = onepass.attention(
+    cu_seqlens_k, seqused_k = key_lengths(cu_seqlens_k, seqused_k, block_table)
+    q_descale, k_descale, v_descale = descales(q, k, q_descale, k_descale, v_descale)
+    result = inference()(
         q, k, v, qv=q_v, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q,
         alibi_slopes=alibi_slopes, sinks=s_aux, cp_world_size=cp_world_size, cp_rank=cp_rank,
         total_seqused_k=cp_tot_seqused_k, out=out, return_lse=return_softmax_lse,
         batch_invariant=num_splits == 1,  # This is how vLLM asks for it.
-        **key_layout(cu_seqlens_k, seqused_k, block_table),
-        **scoring(softmax_scale, causal, window_size, softcap),
-        **descales(q, k, q_descale, k_descale, v_descale),
+        cu_seqlens_k=cu_seqlens_k, seqused_k=seqused_k, page_table=block_table, dropout=dropout_p,
+        scale=softmax_scale, causal=bool(causal), window=window_of(window_size), softcap=softcap,
+        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
     )  # fmt: skip
     if return_softmax_lse and fa_version == 2:
         return result[0], version_2_lse(result[1])
@@ -100,7 +100,7 @@ def sparse_attn_func(
     return _sparse_attention(
         q, k, v, (block_count, block_offset, column_count, column_index), return_attn_probs,
         return_softmax_lse, dropout=dropout_p, alibi_slopes=alibi_slopes, out=out,
-        **scoring(softmax_scale, causal, None, softcap),
+        scale=softmax_scale, causal=bool(causal), softcap=softcap,
     )  # fmt: skip
 
 
@@ -116,5 +116,5 @@ def sparse_attn_varlen_func(
         q, k, v, (block_count, block_offset, column_count, column_index), return_attn_probs,
         return_softmax_lse, dropout=dropout_p, alibi_slopes=alibi_slopes, out=out,
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q,
-        **scoring(softmax_scale, causal, None, softcap),
+        scale=softmax_scale, causal=bool(causal), softcap=softcap,
     )  # fmt: skip

@@ -23,7 +23,7 @@ from onepass.vllm._layer import FLOAT8_CACHES, Layer, Step
 _MAX_HEAD_SIZE = 512
 
 
-class OnepassImpl(Layer, AttentionImpl):
+class OnepassImpl(Layer, AttentionImpl):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.batch_invariant = envs.VLLM_BATCH_INVARIANT
@@ -36,7 +36,7 @@ def _architecture(device: torch.device) -> str:
     return cuda.devices[device.index or 0].architecture
 
 
-class OnepassBuilder(AttentionMetadataBuilder):
+class OnepassBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
     # Every length is read on the GPU, so one graph serves any mix of prefill and decode.
     _cudagraph_support = AttentionCGSupport.ALWAYS
     supports_draft_decode_metadata_update = True
@@ -77,7 +77,7 @@ def _yes(*_: object) -> bool:
     return True
 
 
-class OnepassBackend(AttentionBackend):
+class OnepassBackend(AttentionBackend):  # type: ignore[misc]
     supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *FLOAT8_CACHES]
     forward_includes_kv_cache_update = False
     supports_kv_cache_update_bypass = True

@@ -1,7 +1,7 @@
 """FlashAttention-2's functions.
 
-`deterministic`, `zero_tensors`, `num_splits`, `max_seqlen_k` and `rng_state` have nothing to do
-here: onepass is always deterministic, writes every row, and plans its own work.
+`deterministic`, `zero_tensors`, `num_splits` and `max_seqlen_k` have nothing to do here:
+onepass is always deterministic, writes every row, and plans its own work.
 """
 
 from typing import Any
@@ -10,30 +10,35 @@ import torch
 from torch import Tensor
 
 import onepass
+from onepass._adapters.for_torch import new_seed
 from onepass.compat._mapping import (
     Options,
     WindowSize,
-    attend_to_cache,
-    key_layout,
-    refuse_dropout,
-    scoring,
+    append,
+    appends,
+    cache_in_use,
+    forward_only,
+    inference,
+    key_lengths,
     version_2_lse,
+    window_of,
 )
+from onepass.compat.flash_attn._probabilities import signed_weights
 
 
-def _options(
-    dropout_p: float, softmax_scale: float | None, causal: bool, window_size: WindowSize,
-    softcap: float, alibi_slopes: Tensor | None,
-) -> Options:  # fmt: skip
-    refuse_dropout(dropout_p)
-    return scoring(softmax_scale, causal, window_size, softcap) | {"alibi_slopes": alibi_slopes}
+def _attention_over(block_table: Tensor | None) -> Any:
+    if block_table is not None and torch.is_grad_enabled():
+        return forward_only
+    return onepass.attention
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, return_attn_probs: bool, **options: Any) -> Any:
-    if not return_attn_probs:
-        return onepass.attention(q, k, v, **options)
-    out, lse = onepass.attention(q, k, v, return_lse=True, **options)
-    return out, version_2_lse(lse), q.new_empty(0)  # Only dropout fills S_dmask.
+def _with_probabilities(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, ...]:
+    """out, LSE and S_dmask, which only dropout fills."""
+    drops = bool(options["dropout"])
+    if drops and "seed" not in options:
+        options["seed"] = new_seed(q, None)
+    out, lse = _attention_over(options.get("page_table"))(q, k, v, return_lse=True, **options)
+    return out, version_2_lse(lse), signed_weights(q, k, v, **options) if drops else q.new_empty(0)
 
 
 def flash_attn_func(
@@ -42,8 +47,11 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None, deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
-    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(q, k, v, return_attn_probs, **options)
+    attend: Any = _with_probabilities if return_attn_probs else onepass.attention
+    return attend(
+        q, k, v, dropout=dropout_p, scale=softmax_scale, causal=bool(causal),
+        window=window_of(window_size), softcap=softcap, alibi_slopes=alibi_slopes,
+    )  # fmt: skip
 
 
 def flash_attn_kvpacked_func(
@@ -78,10 +86,13 @@ def flash_attn_varlen_func(
     alibi_slopes: Tensor | None = None, deterministic: bool = False,
     return_attn_probs: bool = False, block_table: Tensor | None = None,
 ) -> Any:  # fmt: skip
-    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(
-        q, k, v, return_attn_probs, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q,
-        **key_layout(cu_seqlens_k, None, block_table), **options,
+    starts_k, seqused_k = key_lengths(cu_seqlens_k, None, block_table)
+    attend: Any = _with_probabilities if return_attn_probs else _attention_over(block_table)
+    return attend(
+        q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=starts_k, seqused_k=seqused_k,
+        page_table=block_table, max_seqlen_q=max_seqlen_q, dropout=dropout_p, scale=softmax_scale,
+        causal=bool(causal), window=window_of(window_size), softcap=softcap,
+        alibi_slopes=alibi_slopes,
     )  # fmt: skip
 
 
@@ -121,11 +132,21 @@ def flash_attn_with_kvcache(
     softcap: float = 0.0, rotary_interleaved: bool = True, alibi_slopes: Tensor | None = None,
     num_splits: int = 0, return_softmax_lse: bool = False,
 ) -> Any:  # fmt: skip
-    result = attend_to_cache(
-        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx,
-        block_table, rotary_interleaved=rotary_interleaved, left_padding=cache_leftpad,
+    has_new_keys = appends(k, v, cache_seqlens, rotary_cos, rotary_sin)
+    k_cache, v_cache, seqused_k = cache_in_use(
+        q, k_cache, v_cache, cache_seqlens, cache_batch_idx, block_table
+    )
+    if has_new_keys:
+        seqused_k, q = append(
+            q, k, v, k_cache, v_cache, seqused_k, rotary_cos, rotary_sin, causal, window_size,
+            rotary_interleaved=rotary_interleaved, page_table=block_table,
+            batch_indices=cache_batch_idx,
+        )  # fmt: skip
+    result = inference()(
+        q, k_cache, v_cache, seqused_k=seqused_k, page_table=block_table,
+        batch_indices=cache_batch_idx, left_padding=cache_leftpad, scale=softmax_scale,
+        causal=bool(causal), window=window_of(window_size), softcap=softcap,
         alibi_slopes=alibi_slopes, return_lse=return_softmax_lse,
-        **scoring(softmax_scale, causal, window_size, softcap),
     )  # fmt: skip
     return (result[0], version_2_lse(result[1])) if return_softmax_lse else result
 
@@ -133,21 +154,44 @@ def flash_attn_with_kvcache(
 # The two passes apart, for callers that do their own differentiation, such as ring attention.
 
 
+def _options(
+    dropout_p: float, softmax_scale: float | None, causal: bool, window_size: WindowSize,
+    softcap: float, alibi_slopes: Tensor | None,
+) -> Options:  # fmt: skip
+    return {
+        "dropout": dropout_p, "scale": softmax_scale, "causal": bool(causal), "window": window_size,
+        "softcap": softcap, "alibi_slopes": alibi_slopes,
+    }  # fmt: skip
+
+
 @torch.no_grad()
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, return_softmax: bool, **options: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
+    """Returns out, LSE, S_dmask and rng_state, whose two entries are both the seed."""
+    if options["dropout"]:
+        options["seed"] = new_seed(q, None)
+        rng_state = options["seed"].repeat(2)
+    elif return_softmax:
+        raise ValueError("return_softmax needs a dropout_p above 0")
+    else:
+        rng_state = q.new_empty(2, dtype=torch.int64)
     if return_softmax:
-        raise NotImplementedError("return_softmax needs dropout, which onepass does not have")
-    rng_state = q.new_zeros(2, dtype=torch.int64)
-    return *_attend(q, k, v, True, **options), rng_state
+        return *_with_probabilities(q, k, v, **options), rng_state
+    out, lse = onepass.attention(q, k, v, return_lse=True, **options)
+    return out, version_2_lse(lse), q.new_empty(0), rng_state
 
 
 @torch.no_grad()
 def _backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, **options: Any,
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor,
+    rng_state: Tensor | None, **options: Any,
 ) -> Tensor:  # fmt: skip
     """Returns softmax_d, which is shaped like the LSE."""
+    if options["dropout"]:
+        if rng_state is None:
+            raise ValueError("dropout_p needs the rng_state that the forward call returned")
+        options["seed"] = rng_state[:1]
     lse = lse.masked_fill(lse.isposinf(), -torch.inf)
     onepass.attention_backward(dout, q, k, v, out, lse, **options)
     return (dout.float() * out).sum(-1).transpose(-1, -2)
@@ -175,9 +219,11 @@ def _flash_attn_varlen_forward(
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     if leftpad_k is not None and block_table is None:
         raise NotImplementedError("leftpad_k cannot go with packed keys")
+    starts_k, seqused_k = key_lengths(cu_seqlens_k, seqused_k, block_table)
     return _forward(
-        q, k, v, return_softmax, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q,
-        left_padding=leftpad_k, **key_layout(cu_seqlens_k, seqused_k, block_table), **options,
+        q, k, v, return_softmax, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=starts_k,
+        seqused_k=seqused_k, page_table=block_table, max_seqlen_q=max_seqlen_q,
+        left_padding=leftpad_k, **options,
     )  # fmt: skip
 
 
@@ -189,7 +235,7 @@ def _flash_attn_backward(
 ) -> Tensor:  # fmt: skip
     window_size = (window_size_left, window_size_right)
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _backward(dout, q, k, v, out, softmax_lse, dq=dq, dk=dk, dv=dv, **options)
+    return _backward(dout, q, k, v, out, softmax_lse, rng_state, dq=dq, dk=dk, dv=dv, **options)
 
 
 def _flash_attn_varlen_backward(
@@ -203,7 +249,7 @@ def _flash_attn_varlen_backward(
     window_size = (window_size_left, window_size_right)
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    return _backward(dout, q, k, v, out, softmax_lse, dq=dq, dk=dk, dv=dv, **options)
+    return _backward(dout, q, k, v, out, softmax_lse, rng_state, dq=dq, dk=dk, dv=dv, **options)
 
 
 _wrapped_flash_attn_forward = _flash_attn_forward

@@ -1,0 +1,48 @@
+"""Inference on (batch, heads, tokens, dim), for the drop-ins whose callers hold that layout.
+
+PyTorch takes as long to make the four transposed views as onepass does for the rest of a call.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_any_autocast_enabled
+from torch.autograd import forward_ad
+
+from onepass import _native
+from onepass._adapters.for_torch import describe_torch, is_traced
+
+_FRAMEWORK = describe_torch(heads_first=True)
+_NO_SCALES_OR_PLAN = (None,) * 7
+
+
+def suffices(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> bool:
+    """PyTorch has no part in the call: no tracer, gradient or autocast."""
+    if is_traced() or _is_any_autocast_enabled() or forward_ad._current_level >= 0:
+        return False
+    if not is_grad_enabled():
+        return True
+    trains = q.requires_grad or k.requires_grad or v.requires_grad
+    return not (trains or (sinks is not None and sinks.requires_grad))
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, align: str, scale: float | None,
+    window: Any = None, softcap: float | None = None, sinks: Tensor | None = None,
+    seqused_k: Tensor | None = None, left_padding: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """As in PyTorch's own attention, the result's axes lie in memory as q's do."""
+    batch, heads, tokens, dim = q.shape
+    if (value_dim := v.shape[3]) == dim:
+        out = torch.empty_like(q)
+    elif q.is_contiguous():
+        out = q.new_empty(batch, heads, tokens, value_dim)
+    else:
+        out = q.new_empty(batch, tokens, heads, value_dim).transpose(1, 2)
+    metadata = (None, None, None, seqused_k, None, None, left_padding, *_NO_SCALES_OR_PLAN)
+    settings = (causal, align, window, None, scale, softcap, 0, 1, 0, False, False, None)
+    result: Tensor = _native.attention(
+        _FRAMEWORK, q, k, v, None, None, sinks, metadata, settings, None, out, False
+    )
+    return result
