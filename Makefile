@@ -16,7 +16,7 @@ HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU' | grep -v '^0')
 LLAMA_PACKAGE := llama_cpp_python-0.3.38
 LLAMA_CPP ?= $(CURDIR)/.venv/llama.cpp
 
-.PHONY: demo test test-cpp test-python lint bench ggml-plugin clean
+.PHONY: demo test test-cpp test-python lint bench bench-cpu ggml-plugin clean
 .NOTPARALLEL:
 
 demo: .venv/has-onepass $(if $(HAS_GPU),.venv/has-gpu)
@@ -44,6 +44,11 @@ ggml-plugin: .venv/has-cmake $(LLAMA_CPP)
 	"$(BIN)/cmake" -S . -B build/ggml -G Ninja -DONEPASS_LLAMA_CPP="$(LLAMA_CPP)"
 	"$(BIN)/cmake" --build build/ggml --parallel $(JOBS) --target ggml-onepass
 	@echo "Run llama.cpp with GGML_BACKEND_PATH=$(CURDIR)/build/ggml/libggml-onepass.so"
+
+bench-cpu: .venv/has-onepass .venv/has-gpu ggml-plugin
+	"$(BIN)/cmake" -S "$(LLAMA_CPP)" -B build/llama -G Ninja -DLLAMA_BUILD_COMMON=OFF
+	"$(BIN)/cmake" --build build/llama --parallel $(JOBS) --target ggml
+	"$(BIN)/python" -m bench.cpu --ggml build/llama/bin/libggml.so build/ggml/libggml-onepass.so $(ARGS)
 
 clean:
 	rm -rf .venv build

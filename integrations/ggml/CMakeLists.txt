@@ -17,6 +17,12 @@ target_link_libraries(ggml-onepass PRIVATE onepass_ggml)
 target_link_options(ggml-onepass PRIVATE LINKER:-z,nodelete LINKER:--exclude-libs,ALL)
 set_target_properties(ggml-onepass PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
+# It needs llama.cpp to have been built, in its usual folder.
+add_executable(compare_llama EXCLUDE_FROM_ALL compare_llama.cpp)
+target_include_directories(compare_llama SYSTEM PRIVATE ${llama_cpp}/include ${llama_cpp}/ggml/include)
+target_link_directories(compare_llama PRIVATE ${llama_cpp}/build/bin)
+target_link_libraries(compare_llama PRIVATE -lllama -lggml -lggml-base)
+
 if(ONEPASS_TESTS)
   add_subdirectory(${PROJECT_SOURCE_DIR}/tests/ggml ${PROJECT_BINARY_DIR}/tests/ggml)
 endif()

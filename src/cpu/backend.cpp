@@ -62,7 +62,7 @@ struct Worker {
     run({.rows = {rows, end},
          .slab_rows = shape.slab_tokens * shape.heads,
          .is_decoding = !call.batch_invariant &&
-                        waits_on_memory(Offset{sequence.queries.length} * shape.heads),
+                        Offset{sequence.queries.length} * shape.heads <= kMemoryBoundRows,
          .source = sequence.keys,
          .kv_head = item.kv_head,
          .keys = {.begin = greater(item.keys.begin, partials.share_of(sequence).end_key),

@@ -113,7 +113,7 @@ void Splits::add_tiles(const Readers& readers, int piece_size) {
       for (Offset first = 0; first < head_rows; first += kTileRows) {
         tiles_.push_back({.rows = std::span(rows).subspan(kv_head * head_rows + first,
                                                           lesser(kTileRows, head_rows - first)),
-                          .is_decoding = waits_on_memory(head_rows),
+                          .is_decoding = head_rows <= kMemoryBoundRows,
                           .source = sequences_[source].keys,
                           .kv_head = kv_head,
                           .keys = {.begin = key, .end = lesser(key + piece_size, readers.keys.end)},

@@ -11,9 +11,6 @@
 
 namespace onepass::cpu {
 
-/// Whether this many rows of one KV head do too little arithmetic to hide the reading of its keys.
-constexpr bool waits_on_memory(Offset rows) { return rows <= 8; }
-
 /// The cuts depend on the call alone, so the number of threads changes no result.
 class Splits {
  public:

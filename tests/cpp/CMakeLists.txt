@@ -17,6 +17,10 @@ if(NOT ONEPASS_PYTHON)
   set_tests_properties(Package.ServesAnotherProject PROPERTIES FIXTURES_REQUIRED installed)
 endif()
 
+add_executable(sample_suite sample_suite.cpp)
+target_include_directories(sample_suite PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(sample_suite PRIVATE onepass)
+
 find_package(GTest CONFIG QUIET)
 if(NOT TARGET GTest::gmock_main)
   message(WARNING "GoogleTest with GoogleMock was not found, so the C++ unit tests are skipped. "

@@ -51,6 +51,23 @@ TEST(Cpu, GivesTheSameBitsWithAnyNumberOfThreads) {
   }
 }
 
+TEST(Cpu, GivesTheSameBitsOnTheCallersThreads) {
+  int rounds = 0;
+  // One thread that takes the tasks backwards is the least that a pool may do.
+  const auto run = [](void* context, int count, ThreadPool::Task* task, const void* argument) {
+    ++*static_cast<int*>(context);
+    for (int index = count - 1; index >= 0; --index) task(argument, index);
+  };
+  const Case description{
+      .queries = packed({1, 200}), .keys = packed({9000, 300}), .kv_heads = 1, .mask = kCausal};
+  const Fixture openmp(description);
+  const Fixture pooled(description);
+  attention(openmp.problem);
+  attention(pooled.problem, {.threads = 3, .pool = {.run = run, .context = &rounds}});
+  EXPECT_TRUE(same_bytes(openmp, pooled));
+  EXPECT_GT(rounds, 0);
+}
+
 TEST(Cpu, SplitsALongDecodeUnlessItMustBeInvariant) {
   const Case description{
       .queries = dense(1, 1), .keys = cached({16384}), .kv_heads = 1, .head_dim = 8};

@@ -7,10 +7,12 @@
 #include <cstddef>
 #include <span>
 
+#include "core/call.hpp"
 #include "core/elements.hpp"
 #include "core/portable/batch.hpp"
 #include "core/portable/views.hpp"
 #include "cpu/kernel/conversions.hpp"
+#include "cpu/kernel/decode_products.hpp"
 #include "cpu/kernel/words.hpp"
 
 ONEPASS_BEGIN_ISA
@@ -26,7 +28,7 @@ class Rows {
       : view_(view), scales_(scales), dtype_(dtype), dims_(dims) {}
 
   /// Floats in a widened row: whole vectors of words.
-  [[nodiscard]] int width() const { return round_up(dims_, kVectorValues); }
+  [[nodiscard]] int width() const { return round_up(dims_, kLineValues); }
 
   /// Widens one head's rows, and pads each with zeros. Meanwhile the first rows of `upcoming` start
   /// on their way into the cache.
@@ -42,6 +44,27 @@ class Rows {
     }
   }
 
+  /// Whether the products of decoding can read the rows where they lie.
+  [[nodiscard]] bool can_locate() const {
+    const int step = RowAddresses::step_of(dtype_);
+    return step > 0 && dims_ % step == 0 && view_.dim_stride == 1;
+  }
+
+  void locate(std::span<const Slot, 2 * kDecodingKeys> slots, int head, RowAddresses& to) const {
+    alignas(64) static constexpr std::byte kZeros[kMaxHeadDim * sizeof(float)] = {};
+    const Offset bytes = bytes_of(dtype_);
+    const Offset entry_bytes = view_.batch_stride * bytes;
+    const Offset token_bytes = view_.token_stride * bytes;
+    const std::byte* first =
+        static_cast<const std::byte*>(view_.data) + head * view_.head_stride * bytes;
+    to.dtype = dtype_;
+    for (std::size_t i = 0; i < slots.size(); ++i) {
+      const auto [entry, token] = slots[i];
+      to.rows[i] =
+          entry == kNoSlot.entry ? kZeros : first + entry * entry_bytes + token * token_bytes;
+    }
+  }
+
   template <typename Real>
   void write(Slot slot, int head, const Real* from, double factor) const {
     if (dtype_ == DType::kFloat32) return write_as<DType::kFloat32>(slot, head, from, factor);
@@ -50,8 +73,6 @@ class Rows {
   }
 
  private:
-  static constexpr int kCacheLine = 64;
-
   struct Reading {
     std::span<const Slot> slots;
     std::span<const Slot> upcoming;
@@ -67,23 +88,24 @@ class Rows {
 
   template <DType... Types>
   void read_any_of(const Reading& reading) const {
-    ((dtype_ == Types && (read_as<Types>(*this, reading), true)) || ...);
+    ((dtype_ == Types && (read_as<Types>(reading), true)) || ...);
   }
 
-  /// The arguments are copies, which the compiler knows that no store changes.
   template <DType Type>
-  [[gnu::noinline]] static void read_as(Rows rows, Reading reading) {
+  [[gnu::noinline]] void read_as(const Reading& reading) const {
     constexpr Offset kBytes = bytes_of(Type);
     constexpr int kValues = values_in(Type);
     constexpr int kStep = widened_at_once(Type);
     constexpr bool kHasScales = Type == DType::kInt8 || Type == DType::kInt4Pair;
+    // Copies, which the compiler knows that no store changes.
     const auto [slots, upcoming, head, matrix] = reading;
+    const Rows rows = *this;
     const int padded = rows.width();
     const Offset vectorised = rows.view_.dim_stride == 1 ? rows.dims_ / kValues / kStep * kStep : 0;
     for (std::size_t i = 0; i < slots.size(); ++i) {
       if (i < upcoming.size() && upcoming[i].entry != kNoSlot.entry) {
-        prefetch(rows.address<Type>(upcoming[i], head), vectorised * kBytes);
-        if constexpr (kHasScales) prefetch(rows.scale_of(upcoming[i], head), 1);
+        prefetch_row(rows.address<Type>(upcoming[i], head), vectorised * kBytes);
+        if constexpr (kHasScales) prefetch(rows.scale_of(upcoming[i], head));
       }
       float* to = matrix[static_cast<Offset>(i)];
       if (slots[i].entry == kNoSlot.entry) {
@@ -95,7 +117,7 @@ class Rows {
       for (Offset element = 0; element < vectorised; element += kStep) {
         widen<Type>(row + element * kBytes, scale, to + element * kValues);
       }
-      if (vectorised * kValues < padded) rows.read_rest(row, vectorised * kValues, scale, to);
+      if (vectorised * kValues < padded) read_rest(row, vectorised * kValues, scale, to);
     }
   }
 
@@ -108,12 +130,12 @@ class Rows {
     return scales_.row<float>(slot.entry, slot.token, head);
   }
 
-  static void prefetch(const void* first, Offset bytes) {
+  [[gnu::always_inline]] static void prefetch_row(const void* first, Offset bytes) {
     const auto* start = static_cast<const std::byte*>(first);
     const auto into_line =
         static_cast<Offset>(reinterpret_cast<std::uintptr_t>(start) % kCacheLine);
     for (Offset byte = -into_line; byte < bytes; byte += kCacheLine) {
-      __builtin_prefetch(start + byte, /*write*/ 0, /*second-level cache*/ 2);
+      prefetch(start + byte);
     }
   }
 

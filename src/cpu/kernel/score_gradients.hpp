@@ -133,7 +133,7 @@ class ScoreGradients {
     span_ = span;
     kv_head_ = kv_head;
     keys_ = keys;
-    width_ = round_up(keys.size(), kVectorValues);
+    width_ = round_up(keys.size(), kLineValues);
     keys_read_ = 0;
   }
 

@@ -10,6 +10,7 @@
 
 #include "core/call.hpp"
 #include "cpu/kernel.hpp"
+#include "cpu/kernel/decode_products.hpp"
 #include "cpu/kernel/products.hpp"
 #include "cpu/kernel/rows.hpp"
 #include "cpu/kernel/softmax.hpp"
@@ -23,7 +24,7 @@ constexpr int kMaxProductWidth = 2 * kMaxHeadDim;
 /// its v, so that a score is still one product.
 inline int product_width(const Call& call) {
   const int latent = call.qv.data != nullptr ? call.value_dim : 0;
-  return round_up(call.head_dim, kVectorValues) + round_up(latent, kVectorValues);
+  return round_up(call.head_dim, kLineValues) + round_up(latent, kLineValues);
 }
 
 /// Rows of K and V as words, and room for one slab's scores against them.
@@ -38,6 +39,9 @@ struct KeyBlock {
   Matrix k;  ///< Packed along its columns.
   Matrix v;  ///< Packed along its rows.
   float* scores;
+  // For narrow slabs: the rows in the cache, or else those above.
+  RowAddresses k_rows;
+  RowAddresses v_rows;
 };
 
 class Slab {
@@ -52,10 +56,12 @@ class Slab {
     key_width_ = product_width(call);
     value_width_ = round_up(call.value_dim, kLanes);
     is_settled_ = true;
+    is_narrow_ = false;
     std::fill_n(total_sum_, rows.size(), 0.0);
     mask_.start(call, rows.first(tile.keys.empty() ? 0 : rows_));
     if (mask_.rows() == 0) return;
-    softmax_.start(call, mask_, call.batch_invariant || kWordValues > 1);
+    is_narrow_ = tile.is_decoding && rows_ <= kMaxDecodingRows;
+    softmax_.start(call, mask_, is_narrow_);
     load_queries(block.k);
   }
 
@@ -65,26 +71,18 @@ class Slab {
     return mask_.seen_by_any();
   }
 
+  /// Too few rows to fill a vector, so the product with K spreads the dims over the lanes instead.
+  [[nodiscard]] bool is_narrow() const { return kWordValues == 1 && is_narrow_; }
+
   /// Attends to the block that it last looked at.
   void attend(KeyBlock& block) {
     if (mask_.seen_by_any() == 0) return;
     const Range keys =
         hull_of(mask_.seen_by_any(), greater(kDepthStep, softmax_.keys_per_vector()));
-    const int width = softmax_.width();
-    const Matrix scores{block.scores + Offset{keys.begin} * width, width};
-    multiply_queries({block.k[keys.begin], block.k.pitch}, keys.size(), scores.data);
+    multiply_keys(block, keys);
     softmax_.exponentiate(block.scores, keys);
     if (!is_settled_) correct_partial();
-    multiply({.a = pack_rows(scores, keys.size(), width, scores.data),
-              .a_row_stride = 1,
-              .a_depth_stride = width,
-              .b = block.v[keys.begin / kWordValues],
-              .b_pitch = block.v.pitch,
-              .c = partial_,
-              .rows = rows_,
-              .depth = words_for(keys.size()),
-              .width = value_width_,
-              .accumulate = !is_settled_});
+    multiply_values(block, keys);
     is_settled_ = false;
   }
 
@@ -139,9 +137,6 @@ class Slab {
     return descales ? descales.at(all_rows_[row].sequence->index, kv_head_) : 1;
   }
 
-  /// Too few rows to fill a vector, so the product with K spreads the dims over the lanes instead.
-  [[nodiscard]] bool is_narrow() const { return kWordValues == 1 && softmax_.width() < kLanes; }
-
   /// The keys' descales go into the queries, since rows that share keys may not share those.
   void load_queries(Matrix spare) {
     const Rows q(call_->q, call_->query_dtype, call_->head_dim);
@@ -171,18 +166,41 @@ class Slab {
     for (Offset dim = 0; dim < width; dim += kLanes) store(row + dim, load(row + dim) * factor);
   }
 
-  void multiply_queries(Matrix keys, int count, float* scores) const {
+  void multiply_keys(KeyBlock& block, Range keys) const {
     const int width = softmax_.width();
-    if (is_narrow()) return dot_products(keys, count, queries_, width, key_width_, scores);
-    multiply({.a = keys.data,
-              .a_row_stride = keys.pitch,
+    if (is_narrow()) {
+      return compute(KeyProduct{block.k_rows, keys, queries_, key_width_, block.scores}, width,
+                     block.k_rows.dtype);
+    }
+    multiply({.a = block.k[keys.begin],
+              .a_row_stride = block.k.pitch,
               .a_depth_stride = 1,
               .b = queries_,
               .b_pitch = width,
-              .c = scores,
-              .rows = count,
+              .c = block.scores + Offset{keys.begin} * width,
+              .rows = keys.size(),
               .depth = words_for(call_->qv.data != nullptr ? key_width_ : call_->head_dim),
               .width = width});
+  }
+
+  void multiply_values(KeyBlock& block, Range keys) {
+    const int width = softmax_.width();
+    if (is_narrow()) {
+      return compute(
+          ValueProduct{block.v_rows, keys, block.scores, partial_, value_width_, !is_settled_},
+          width, block.v_rows.dtype);
+    }
+    const Matrix weights{block.scores + Offset{keys.begin} * width, width};
+    multiply({.a = pack_rows(weights, keys.size(), width, weights.data),
+              .a_row_stride = 1,
+              .a_depth_stride = width,
+              .b = block.v[keys.begin / kWordValues],
+              .b_pitch = block.v.pitch,
+              .c = partial_,
+              .rows = rows_,
+              .depth = words_for(keys.size()),
+              .width = value_width_,
+              .accumulate = !is_settled_});
   }
 
   void correct_partial() {
@@ -250,6 +268,7 @@ class Slab {
   int kv_head_;
   int rows_;  ///< Those to compute. They come before the padding.
   bool is_settled_;
+  bool is_narrow_;
 };
 
 }  // namespace onepass::cpu::ONEPASS_ISA

@@ -20,14 +20,13 @@ namespace onepass::cpu::ONEPASS_ISA {
 /// row has several lanes.
 class Softmax {
  public:
-  /// With `one_lane_each`, the order of a row's sums does not depend on how many rows there are.
-  void start(const Call& call, const BlockMask& mask, bool one_lane_each) {
+  /// Unless it `is_narrow`, the order of a row's sums does not depend on how many rows there are.
+  void start(const Call& call, const BlockMask& mask, bool is_narrow) {
     const int rows = mask.rows();
     call_ = &call;
     mask_ = &mask;
-    width_ = rows < kLanes && !one_lane_each
-                 ? static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)))
-                 : round_up(rows, kLanes);
+    width_ = is_narrow ? static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)))
+                       : round_up(rows, kLanes);
     keys_per_vector_ = lanes() / width_;
     for (int lane = 0; lane < lanes(); lane += kLanes) {
       // Not -inf, so that a row with no key yet never computes -inf minus -inf.

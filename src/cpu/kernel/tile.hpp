@@ -1,6 +1,8 @@
 // The CPU kernel's loop over one tile.
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <new>
 #include <span>
@@ -59,42 +61,65 @@ class TileLoop {
  private:
   /// Longer sums go on in float64, so the error does not grow with the number of keys.
   static constexpr int kBlocksInFloat32 = 16;
-  /// Short blocks spread the prefetches of decoding among its arithmetic.
-  static constexpr int kDecodingKeys = 32;
 
   [[nodiscard]] Range keys_from(int first) const {
     return {greater(first, tile_.keys.begin), lesser(first + block_keys_, tile_.keys.end)};
   }
 
-  [[nodiscard]] Slot slot_of(int key) const {
-    return call_.batch.pages.locate(tile_.source.batch, tile_.source.first_row + key);
+  void locate(Range keys, Slot* to) const {
+    const Pages pages = call_.batch.pages;
+    const Span source = tile_.source;
+    for (int i = 0; i < keys.size(); ++i) {
+      to[i] = pages.locate(source.batch, source.first_row + keys.begin + i);
+    }
   }
 
   /// Keys that no row sees become zeros, since a weight of 0 would not hide an Inf or a NaN.
   void load(int first, KeySet seen) {
-    const Range keys = hull_of(seen, kVectorValues);
-    Slot places[kBlockKeys];
-    Slot next_places[kBlockKeys];
-    for (int i = keys.begin; i < keys.end; ++i) {
-      places[i] = (seen >> i & 1) != 0 ? slot_of(first + i) : kNoSlot;
+    const Range keys = hull_of(seen, kLineValues);
+    // This block's places, and then the next one's.
+    const Range known{keys_from(first).begin, keys_from(first + block_keys_).end};
+    locate(known, places_ + (known.begin - first));
+    std::fill(places_ + (known.end - first), places_ + Offset{2} * block_keys_, kNoSlot);
+    for (KeySet hidden = ~seen & key_set({.end = block_keys_}, 0); hidden != 0;
+         hidden &= hidden - 1) {
+      places_[std::countr_zero(hidden)] = kNoSlot;
     }
-    const Range next = keys_from(first + block_keys_);
-    for (int i = 0; i < next.size(); ++i) next_places[i] = slot_of(next.begin + i);
-    const std::span<const Slot> slots(places + keys.begin, keys.size());
-    const std::span<const Slot> upcoming(next_places, next.size());
+    const std::span<const Slot> slots(places_ + keys.begin, keys.size());
+    const std::span<const Slot> upcoming(places_ + block_keys_, block_keys_);
 
-    const Matrix k{block_.k[keys.begin], block_.k.pitch};
-    k_.read(slots, tile_.kv_head, k, upcoming);
-    if (call_.qv.data != nullptr) v_.read(slots, tile_.kv_head, {k.data + k_.width(), k.pitch});
-    pack_columns(k, keys.size(), product_width(call_), k.data);
+    const bool is_latent = call_.qv.data != nullptr;
+    if (!finds_in_cache(k_, !is_latent, block_.k, block_.k_rows)) {
+      const Matrix k{block_.k[keys.begin], block_.k.pitch};
+      k_.read(slots, tile_.kv_head, k, upcoming);
+      if (is_latent) v_.read(slots, tile_.kv_head, {k.data + k_.width(), k.pitch});
+      pack_columns(k, keys.size(), product_width(call_), k.data);
+    }
+    if (!finds_in_cache(v_, true, block_.v, block_.v_rows)) {
+      const Matrix v{block_.v[keys.begin], block_.v.pitch};
+      v_.read(slots, tile_.kv_head, v, upcoming);
+      pack_rows(v, keys.size(), v_.width(), block_.v[keys.begin / kWordValues]);
+    }
+  }
 
-    const Matrix v{block_.v[keys.begin], block_.v.pitch};
-    v_.read(slots, tile_.kv_head, v, upcoming);
-    pack_rows(v, keys.size(), v_.width(), block_.v[keys.begin / kWordValues]);
+  /// Tells a narrow slab, which is then the only one with work, where it will find the rows.
+  bool finds_in_cache(const Rows& rows, bool is_whole, Matrix widened,
+                      RowAddresses& addresses) const {
+    if (!slabs_[0].is_narrow()) return false;
+    if (is_whole && rows.can_locate()) {
+      rows.locate(std::span(places_).first<2 * kDecodingKeys>(), tile_.kv_head, addresses);
+      return true;
+    }
+    addresses.dtype = DType::kFloat32;
+    for (int i = 0; i < 2 * kDecodingKeys; ++i) {
+      addresses.rows[i] = reinterpret_cast<const std::byte*>(widened[i % kDecodingKeys]);
+    }
+    return false;
   }
 
   KeyBlock block_;
   Slab slabs_[kMaxSlabs];
+  Slot places_[2 * kBlockKeys];
   const Call& call_;
   const Tile& tile_;
   Rows k_;

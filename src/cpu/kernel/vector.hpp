@@ -15,6 +15,11 @@ ONEPASS_BEGIN_ISA
 namespace onepass::cpu::ONEPASS_ISA {
 
 constexpr int kLanes = ONEPASS_VECTOR_BITS / 32;
+#if ONEPASS_VECTOR_BITS == 512 || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 using Floats [[gnu::vector_size(4 * kLanes)]] = float;

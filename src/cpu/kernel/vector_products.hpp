@@ -10,13 +10,9 @@ namespace onepass::cpu::ONEPASS_ISA {
 /// A thread holds one while it multiplies. Vector registers need no setting up.
 struct Multiplier {};
 
-// The sums, one row of b and one word of a fill the registers: 32 with AVX-512 or NEON, or else 16.
+// The sums, one row of b and one word of a fill the registers.
 constexpr int kBlockRows = 6;
-#if ONEPASS_VECTOR_BITS == 512 || defined(__aarch64__)
-constexpr int kBlockVectors = 4;
-#else
-constexpr int kBlockVectors = 2;
-#endif
+constexpr int kBlockVectors = kRegisters / 8;
 
 template <int Rows, int Vectors>
 void multiply_block(const Product& product, int first_row, Offset first_column) {

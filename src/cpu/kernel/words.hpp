@@ -103,12 +103,12 @@ inline const float* pack_rows(Matrix from, int /*rows*/, int /*columns*/, float*
 
 #endif
 
-/// The values in a vector of words. Rows are padded with zeros to a multiple of this.
-constexpr int kVectorValues = kLanes * kWordValues;
+/// The values in a cache line of words. Rows are padded with zeros to a multiple of this.
+constexpr int kLineValues = 16 * kWordValues;
 
 /// A product's depth is a multiple of this many values.
 #ifdef ONEPASS_TILES
-constexpr int kDepthStep = kVectorValues;
+constexpr int kDepthStep = kLineValues;
 #else
 constexpr int kDepthStep = kWordValues;
 #endif
@@ -116,7 +116,7 @@ constexpr int kDepthStep = kWordValues;
 constexpr int words_for(int values) { return round_up(values, kDepthStep) / kWordValues; }
 
 /// Rows a power of two apart would crowd into a few sets of the first-level cache.
-constexpr int pitch_for(int values) { return round_up(values, kVectorValues) | 16; }
+constexpr int pitch_for(int values) { return round_up(values, kLineValues) | 16; }
 
 }  // namespace onepass::cpu::ONEPASS_ISA
 ONEPASS_END_ISA
