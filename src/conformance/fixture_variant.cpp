@@ -108,7 +108,10 @@ void Fixture::add_variant() {
   problem.score_function = function_of(variant.score_function, score_tensors_);
   if (variant.bias) problem.bias = variant.bias(tables);
   problem.max_bias = variant.max_bias;
-  if (variant.bias && variant.dbias && backward) backward->dbias = empty_table("dbias", last);
+  if (variant.bias && variant.dbias && backward) {
+    BackwardProblem& gradients = *backward;
+    gradients.dbias = empty_table("dbias", last);
+  }
   if (variant.dropout > 0) {
     const Tensor seed = vector("seed", DType::kInt64, 1);
     write_indices(seed, {static_cast<Index>(random_.bits())});

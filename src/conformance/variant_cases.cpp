@@ -3,6 +3,7 @@
 // keep to size 64.
 #include <cmath>
 #include <limits>
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -228,12 +229,9 @@ void add_dropout(Cases& cases) {
 TensorMaker numbers(std::string_view axes, DType dtype, int low, int high, double unit = 1) {
   return [=](const TableMaker& tables) {
     std::vector<int> shape;
-    for (const char axis : axes) {
-      shape.push_back(axis == 'b'   ? tables.batch
-                      : axis == 'h' ? tables.heads
-                      : axis == 'k' ? tables.keys
-                                    : 90);
-    }
+    const std::map<char, int> sizes{
+        {'b', tables.batch}, {'h', tables.heads}, {'k', tables.keys}, {'x', 90}};
+    for (const char axis : axes) shape.push_back(sizes.at(axis));
     return tables.make(
         {shape, [=](const Cell& at) { return unit * at.random.between(low, high); }, dtype});
   };
@@ -295,9 +293,11 @@ void add_caches(Cases& cases) {
       both);
 }
 
-void add_hidden_keys(Cases& cases) {
-  constexpr double kInfinite = std::numeric_limits<double>::infinity();
-  const auto valued = [](auto value) { return Contents{.value = value}; };
+constexpr double kInfinite = std::numeric_limits<double>::infinity();
+
+Contents valued(const std::function<double(const Cell&)>& value) { return {.value = value}; }
+
+void add_hidden_rows(Cases& cases) {
   const Case three{.queries = dense(3, 140), .keys = dense(3, 270), .heads = 1};
   add(cases, "hidden/everything", small(),
       {boolean("qk", {}, valued([](const Cell&) { return 0; }))});
@@ -308,7 +308,9 @@ void add_hidden_keys(Cases& cases) {
                     valued([](const Cell& at) { return at.batch == 1 ? -kInfinite : 0; }))});
   add(cases, "hidden/no_keys", {.queries = dense(2, 70), .keys = dense(2, 0)},
       {.pattern = boolean("bqk"), .bias = bias(kBFloat16), .dropout = 0.1F});
+}
 
+void add_hidden_cells(Cases& cases) {
   const auto is_cell = [](int key) { return 100 <= key && key < 140; };
   const Variant by_mask{
       boolean("k", {}, valued([=](const Cell& at) { return !is_cell(at.column); }))};
@@ -331,7 +333,9 @@ void add_hidden_keys(Cases& cases) {
     }
     add_filled("by_mask", by_mask, INFINITY, 1000);
   }
+}
 
+void add_extreme_biases(Cases& cases) {
   const std::pair<DType, double> lowest[] = {{kFloat32, std::numeric_limits<float>::lowest()},
                                              {kBFloat16, -0x1.fep127},
                                              {kFloat16, -65504}};
@@ -386,7 +390,9 @@ void add_variant_cases(Cases& cases) {
   add_dropout(cases);
   add_functions(cases);
   add_caches(cases);
-  add_hidden_keys(cases);
+  add_hidden_rows(cases);
+  add_hidden_cells(cases);
+  add_extreme_biases(cases);
   add_bad_input(cases);
 }
 

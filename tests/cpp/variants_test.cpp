@@ -40,7 +40,7 @@ void build(const Call& call, const Sparsity& sparsity) {
 
 /// What the reference sees of each tile in one row of them.
 std::vector<Coverage> true_row(const SequenceLayout& layout, int head, int row) {
-  const Index tiles = ceil_div<Index>(layout.keys().length, kTileKeys);
+  const auto tiles = ceil_div<Index>(layout.keys().length, kTileKeys);
   std::vector<char> any(tiles, 0);
   std::vector<char> all(tiles, 1);
   const Index end = std::min<Index>(Index{row + 1} * kTileQueries, layout.queries().length);

@@ -99,6 +99,7 @@ struct BitRule : CellRule {
     return word(at, at.key >> 5, pattern.cell_queries.quotient(at.query));
   }
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): rules are chosen by type.
   [[nodiscard]] bool sees(const Place& at) const {
     return (sees_32_keys(at) >> (at.key & 31) & 1) != 0;
   }

@@ -88,7 +88,7 @@ class BitPainter {
   [[nodiscard]] unsigned listed(int first, int run) const {
     const Table& indices = pattern_.tables[first + 1];
     if (!indices) return 0;
-    const Offset count =
+    const auto count =
         lesser<Offset>(pattern_.tables[first].integer(batch_, head_, row_), indices.size(-1));
     unsigned bits = 0;
     for (int entry = 0; entry < count; ++entry) {

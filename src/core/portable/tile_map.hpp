@@ -103,7 +103,8 @@ struct TileMap {
   /// `sequence` is no padding segment.
   [[nodiscard]] constexpr TileSheet sheet(const Sequence& sequence, int head) const {
     const Offset band = Offset{head_group.quotient(head)} * plane_bands +
-                        sequence.index * sequence_bands + sequence.queries.first_row / kBandQueries;
+                        Offset{sequence.index} * sequence_bands +
+                        sequence.queries.first_row / kBandQueries;
     return {words + band * TileSheet::words_in_band(row_words), row_words};
   }
 
