@@ -31,6 +31,7 @@ target_link_libraries(onepass PRIVATE Threads::Threads)
 add_subdirectory(src/core)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
+add_subdirectory(src/vulkan)
 add_subdirectory(src/conformance)
 add_subdirectory(src/api)
 

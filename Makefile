@@ -8,6 +8,11 @@ INSTALL := "$(BIN)/python" -m pip install --quiet
 SITE_PACKAGES = $$("$(BIN)/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 export PATH := $(BIN):$(PATH)
 
+# Without a Vulkan SDK, the tests take its tools and a software driver from conda-forge.
+VULKAN_PACKAGES := shaderc=2026.3 spirv-tools=2026.4 libvulkan-headers libvulkan-loader \
+                   mesa-lavapipe=26.2 vulkan-validation-layers
+export VULKAN_SDK ?= $(CURDIR)/.venv/vulkan
+
 SOURCES := pyproject.toml CMakeLists.txt \
            $(shell find cmake include python src -type f -not -name '*.pyc')
 # PyTorch holds the demo's arrays on a GPU. Without a GPU, the demo spares you its download.
@@ -16,7 +21,7 @@ HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU' | grep -v '^0')
 LLAMA_PACKAGE := llama_cpp_python-0.3.38
 LLAMA_CPP ?= $(CURDIR)/.venv/llama.cpp
 
-.PHONY: demo test test-cpp test-python lint bench bench-cpu ggml-plugin clean
+.PHONY: demo test test-cpp test-python lint bench bench-cpu bench-vulkan ggml-plugin ggml-vulkan clean
 .NOTPARALLEL:
 
 demo: .venv/has-onepass $(if $(HAS_GPU),.venv/has-gpu)
@@ -25,7 +30,7 @@ demo: .venv/has-onepass $(if $(HAS_GPU),.venv/has-gpu)
 test: test-cpp test-python
 
 # The test group brings NVIDIA's wheels, whose headers serve where there is no CUDA toolkit.
-test-cpp: .venv/has-test $(LLAMA_CPP)
+test-cpp: .venv/has-test .venv/has-vulkan $(LLAMA_CPP)
 	"$(BIN)/cmake" --preset release -G Ninja -DCMAKE_PREFIX_PATH="$(SITE_PACKAGES)" \
 	  -DONEPASS_LLAMA_CPP="$(LLAMA_CPP)"
 	"$(BIN)/cmake" --build --preset release --parallel $(JOBS)
@@ -50,6 +55,23 @@ bench-cpu: .venv/has-onepass .venv/has-gpu ggml-plugin
 	"$(BIN)/cmake" --build build/llama --parallel $(JOBS) --target ggml
 	"$(BIN)/python" -m bench.cpu --ggml build/llama/bin/libggml.so build/ggml/libggml-onepass.so $(ARGS)
 
+# A copy of llama.cpp whose Vulkan back end hands its attention to the plug-in.
+PATCHED := build/llama.cpp
+ggml-vulkan: .venv/has-vulkan ggml-plugin $(PATCHED)
+	"$(BIN)/cmake" -S $(PATCHED) -B $(PATCHED)/build -G Ninja -DGGML_VULKAN=ON
+	"$(BIN)/cmake" --build $(PATCHED)/build --parallel $(JOBS)
+	@echo "The patched llama.cpp is in $(CURDIR)/$(PATCHED)/build/bin"
+
+$(PATCHED): integrations/ggml/vulkan.patch integrations/ggml/vulkan_hook.h | $(LLAMA_CPP)
+	rm -rf $@ $@.new && mkdir -p build && cp -R "$(LLAMA_CPP)" $@.new
+	cp integrations/ggml/vulkan_hook.h $@.new/ggml/src/ggml-vulkan/onepass_vulkan_hook.h
+	patch -p1 -d $@.new < integrations/ggml/vulkan.patch
+	mv $@.new $@
+
+bench-vulkan: ggml-vulkan
+	"$(BIN)/cmake" --build build/ggml --target vulkan_bench
+	GGML_BACKEND_PATH=build/ggml/libggml-onepass.so build/ggml/integrations/ggml/vulkan_bench
+
 clean:
 	rm -rf .venv build
 
@@ -58,10 +80,17 @@ clean:
 	$(INSTALL) --upgrade 'pip>=25.1'
 	touch $@
 
-.venv/has-onepass: .venv/created $(SOURCES)
+.venv/has-onepass: .venv/created $(SOURCES) $(if $(filter test% lint,$(MAKECMDGOALS)),.venv/has-vulkan)
 	@echo "Building onepass, which takes about a minute"
 	$(INSTALL) .
 	touch $@
+
+.venv/has-vulkan: .venv/created
+	@if [ -d "$(VULKAN_SDK)" ]; then touch $@; \
+	elif command -v micromamba >/dev/null; then \
+	  echo "Installing the Vulkan tools"; \
+	  micromamba create -qy -p "$(VULKAN_SDK)" -c conda-forge $(VULKAN_PACKAGES) && touch $@; \
+	else echo "Neither VULKAN_SDK nor micromamba was found, so Vulkan's tests may be skipped"; fi
 
 # It has a folder of its own, so that pip does not hold the rest to its requirements.
 .venv/has-vllm: .venv/has-test .venv/has-vllm-imports

@@ -11,7 +11,8 @@ int main() {
     if (!backend.unavailable.empty())
       std::cout << backend.name << ": " << backend.unavailable << '\n';
     for (const onepass::DeviceInfo& device : backend.devices) {
-      if (!device.unavailable.empty()) continue;
+      // Mesa's software Vulkan driver would take half an hour.
+      if (!device.unavailable.empty() || device.name.starts_with("llvmpipe")) continue;
       int passes = 0;
       for (const std::string& name : onepass::check_cases()) {
         const onepass::CheckResult result = onepass::check(name, device.device);

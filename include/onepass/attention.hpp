@@ -28,15 +28,24 @@ struct ThreadPool {
   void* context = nullptr;
 };
 
+/// Lets a long call on Vulkan be cut into submissions that are too short for a driver's watchdog.
+struct Submitter {
+  /// Ends and submits the command buffer, and returns one that is recording, for the same queue.
+  void* (*submit)(void* context) = nullptr;
+  void* context = nullptr;
+};
+
 /// The caller's resources that a call runs on.
 struct Execution {
-  void* stream = nullptr;          ///< CUDA: a `cudaStream_t` of the tensors' device.
+  /// CUDA: a `cudaStream_t` of the tensors' device. Vulkan: a `VkCommandBuffer`.
+  void* stream = nullptr;
   std::span<std::byte> workspace;  ///< `workspace_bytes(problem)` bytes on the tensors' device.
   int threads = 0;                 ///< CPU: how many threads to use. 0: OpenMP's setting.
   Allocator allocator;  ///< Asked only if the call needs a workspace and `workspace` is empty.
   /// CUDA: multiprocessors that the attention kernels leave free, for another stream's transfers.
   int sm_margin = 0;
   ThreadPool pool;  ///< CPU: it is asked to run `threads` tasks at a time.
+  Submitter submitter;
 };
 
 /// The scratch memory that `attention` needs on a GPU: for the partial results of split keys, and
@@ -47,5 +56,9 @@ std::size_t workspace_bytes(const Problem& problem);
 /// Fills `problem.out` and `problem.lse` on the device that holds the tensors. On CUDA it queues
 /// the work on the stream, never waits for the GPU, and can be captured in a graph.
 void attention(const Problem& problem, const Execution& execution = {});
+
+/// Runs a problem in host memory on one of the Vulkan devices that `backends` lists. It copies the
+/// inputs there and the results back, and waits.
+void attention_on(Device device, const Problem& problem);
 
 }  // namespace onepass

@@ -23,7 +23,7 @@ struct DeviceInfo {
 };
 
 struct BackendInfo {
-  std::string name;         ///< "cpu" or "cuda".
+  std::string name;         ///< "cpu", "cuda" or "vulkan".
   std::string unavailable;  ///< Why none of its devices can run attention. Empty if one can.
   std::vector<DeviceInfo> devices;
   std::vector<DType> dtypes;

@@ -8,7 +8,7 @@
 
 namespace onepass {
 
-enum class DeviceKind : int { kCpu, kCuda };
+enum class DeviceKind : int { kCpu, kCuda, kVulkan };
 
 struct Device {
   DeviceKind kind = DeviceKind::kCpu;
@@ -22,7 +22,7 @@ struct Tensor {
   static constexpr int kMaxRank = 4;
   using Extents = std::array<std::int64_t, kMaxRank>;
 
-  void* data = nullptr;
+  void* data = nullptr;  ///< On Vulkan, a `VkDeviceAddress`.
   DType dtype = DType::kFloat32;
   Device device;
   int rank = 0;

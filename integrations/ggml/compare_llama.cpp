@@ -13,6 +13,8 @@
 #include <thread>
 #include <vector>
 
+#include "vulkan_plugin.hpp"
+
 namespace {
 
 constexpr int kGeneratedTokens = 32;
@@ -103,9 +105,16 @@ void compare(const char* plugin, const char* model_file, int prompt, ggml_type c
   const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model.get()));
   std::vector<llama_token> tokens(settings.n_batch);
   for (int i = 0; i < std::ssize(tokens); ++i) tokens[i] = (1000 + i % 101 * 37) % vocabulary;
+  // Vulkan's hook is for the whole process.
+  onepass_vulkan_hook unused{};
+  onepass_vulkan_hook* found = onepass::ggml::find_vulkan_hook();
+  onepass_vulkan_hook& hook = found == nullptr ? unused : *found;
+  const auto attend = hook.attend;
   Result results[2];
   for (int round = 0; round < kRounds; ++round) {
+    hook.attend = nullptr;
     run(stock.get(), tokens, vocabulary, results[0]);
+    hook.attend = attend;
     run(served.get(), tokens, vocabulary, results[1]);
   }
   report(results[0], results[1], vocabulary);

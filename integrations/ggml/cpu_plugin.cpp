@@ -22,6 +22,7 @@
 #include "crew.hpp"
 #include "ledger.hpp"
 #include "onepass/attention.hpp"
+#include "vulkan_plugin.hpp"
 
 namespace onepass::ggml {
 namespace {
@@ -138,6 +139,7 @@ extern "C" [[gnu::visibility("default")]] ggml_backend_reg_t ggml_backend_init()
                 .get_device_count = [](ggml_backend_reg_t) -> std::size_t { return 0; }}};
   try {
     onepass::ggml::wrap_cpu_device();
+    onepass::ggml::hook_vulkan_devices();
     return &registry;
   } catch (const onepass::Error& error) {
     std::fprintf(stderr, "onepass: not loaded: %s\n", error.what());

@@ -179,7 +179,11 @@ nb::object attention(const Framework& framework, nb::handle q, nb::handle k, nb:
   const Execution execution = execution_of(arrays, q, problem.q.device, settings);
   {
     const nb::gil_scoped_release released;
-    onepass::attention(problem, execution);
+    if (const auto index = arrays.vulkan_device()) {
+      attention_on({DeviceKind::kVulkan, *index}, problem);
+    } else {
+      onepass::attention(problem, execution);
+    }
   }
   return result;
 }

@@ -53,6 +53,7 @@ struct Framework {
   nb::callable current_stream;
   const DLPackExchange* exchange = nullptr;
   bool heads_first = false;
+  std::optional<int> vulkan_device;
 };
 
 /// The table of `array_type`, or null if it has none that we can read.
@@ -72,6 +73,8 @@ class Arrays {
     if (array.is_none()) return std::nullopt;
     return view(name, array);
   }
+
+  [[nodiscard]] std::optional<int> vulkan_device() const { return framework_.vulkan_device; }
 
   [[nodiscard]] bool is_array(nb::handle value) const;
 

@@ -45,7 +45,8 @@ void bind_attention(nb::module_& module) {
           "__init__",
           [](Framework* self, std::string array_name, const nb::type_object& array_type,
              nb::callable export_array, nb::callable empty_like, nb::callable empty,
-             nb::callable current_stream, bool use_exchange, bool heads_first) {
+             nb::callable current_stream, bool use_exchange, bool heads_first,
+             std::optional<int> vulkan_device) {
             new (self) Framework{.array_name = std::move(array_name),
                                  .array_type = array_type,
                                  .export_array = std::move(export_array),
@@ -53,10 +54,12 @@ void bind_attention(nb::module_& module) {
                                  .empty = std::move(empty),
                                  .current_stream = std::move(current_stream),
                                  .exchange = use_exchange ? exchange_of(array_type) : nullptr,
-                                 .heads_first = heads_first};
+                                 .heads_first = heads_first,
+                                 .vulkan_device = vulkan_device};
           },
           "array_name"_a, "array_type"_a, "export_array"_a, "empty_like"_a, "empty"_a,
-          "current_stream"_a, "use_exchange"_a = true, "heads_first"_a = false);
+          "current_stream"_a, "use_exchange"_a = true, "heads_first"_a = false,
+          "vulkan_device"_a = nb::none());
 
   module.def("attention", &attention, "framework"_a, "q"_a.none(), "k"_a.none(), "v"_a.none(),
              "qv"_a.none(), "alibi_slopes"_a.none(), "sinks"_a.none(), "metadata"_a, "settings"_a,

@@ -77,6 +77,7 @@ def attention(
     sm_margin: int = 0,
     out: Array | None = None,
     return_lse: bool = False,
+    device: str | None = None,
 ) -> Any:
     """Exact attention, softmax(scale * q @ k.T) @ v, on the device that holds the arrays.
 
@@ -126,6 +127,7 @@ def attention(
         sm_margin: How many of a GPU's multiprocessors to leave free, for another stream's work.
         out: Where to write the result. By default it is a new contiguous array of q's type, or of
             bfloat16 if q is float8.
+        device: "vulkan" or "vulkan:N" copies NumPy arrays to that GPU, and the results back.
         return_lse: Also return the natural log of each row's softmax denominator, in float32:
             (batch, heads, tokens), or (heads, tokens) for packed queries.
 
@@ -155,9 +157,10 @@ def attention(
             return adapter.mask_tiles(q, k, v, qv, metadata, settings, variant_of(mask))
         seed = seed_array(adapter, q, seed) if dropout else None
         variant = variant_of(mask, bias, score_function, dropout, seed)
-    return adapter.attention(
-        q, k, v, qv, alibi_slopes, sinks, metadata, settings, variant, out, return_lse
-    )
+    if device is not None and adapter is not _adapters.for_numpy:
+        raise TypeError("device is only for NumPy arrays: a tensor runs where it is held")
+    run = adapter.attention if device is None else adapter.attention_on(device)
+    return run(q, k, v, qv, alibi_slopes, sinks, metadata, settings, variant, out, return_lse)
 
 
 def plan(q: Array, k: Array, v: Array, *, out: Array | None = None, **options: Any) -> Array:

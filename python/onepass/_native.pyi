@@ -18,6 +18,7 @@ class Framework:
         use_exchange: Prefer the type's `__dlpack_c_exchange_api__`, if it has one, to
             `export_array` and `current_stream`, and to `empty` for workspaces.
         heads_first: In `attention`, q, k, v and out are (batch, heads, tokens, dim).
+        vulkan_device: `attention` copies the arrays to this device, and runs there.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class Framework:
         current_stream: Callable[[int], int],
         use_exchange: bool = True,
         heads_first: bool = False,
+        vulkan_device: int | None = None,
     ) -> None: ...
 
 def attention(

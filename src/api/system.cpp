@@ -7,7 +7,8 @@ namespace onepass {
 const char* version() { return ONEPASS_VERSION; }
 
 std::vector<BackendInfo> backends() {
-  return {backend_of(DeviceKind::kCpu).info(), backend_of(DeviceKind::kCuda).info()};
+  return {backend_of(DeviceKind::kCpu).info(), backend_of(DeviceKind::kCuda).info(),
+          backend_of(DeviceKind::kVulkan).info()};
 }
 
 }  // namespace onepass

@@ -67,6 +67,10 @@ class Comparison {
     double largest_value;
   };
 
+  [[nodiscard]] DType precision() const {
+    return strictness_.operand_dtype.value_or(problem_.out.dtype);
+  }
+
   void examine(Index sequence, Index kv_head) {
     const Operands operands(problem_, sequence, kv_head);
     Reference reference(operands, {});
@@ -75,7 +79,7 @@ class Comparison {
     if (is_in_eight_bits(operands)) {
       eight_bits.emplace(operands);
     } else {
-      plain.emplace(operands, InputPrecision{problem_.out.dtype});
+      plain.emplace(operands, InputPrecision{precision()});
     }
     std::vector<KeySize> keys(operands.keys().length);
     for (Index key = operands.first_seen_key(); key < std::ssize(keys); ++key) {
@@ -145,6 +149,8 @@ class Comparison {
              const std::vector<KeySize>& keys,
              const std::optional<EightBitError>& eight_bits) const {
     const double scale = std::abs(scale_of(problem_));
+    const double product_error =
+        kSumError + (strictness_.operand_dtype ? roundoff(precision()) : 0);
     // Each of these is weighted by the keys' probabilities.
     double score_error = 0;
     double value_size = 0;
@@ -152,7 +158,7 @@ class Comparison {
     for (std::size_t key = 0; key < keys.size(); ++key) {
       const double probability = expected.probabilities[key];
       if (probability == 0) continue;
-      double error = kSumError * scale * query_norm * keys[key].key_norm;
+      double error = product_error * scale * query_norm * keys[key].key_norm;
       if (const double cap = problem_.softcap; cap > 0) {
         const double tanh = std::abs(std::tanh(scale * expected.products[key] / cap));
         error = error * (1 - tanh * tanh) + strictness_.tanh_error * cap * tanh;
@@ -166,7 +172,7 @@ class Comparison {
     double largest_out = 0;
     for (const double element : expected.out)
       largest_out = std::max(largest_out, std::abs(element));
-    const double unit = roundoff(problem_.out.dtype);
+    const double unit = roundoff(precision());
     // Rounding out once, and each weight once with errors that do not conspire. It matters when the
     // problem is so small that plain attention is lucky.
     row.rounding = (unit + kSumError) * (largest_out + std::sqrt(value_squares));

@@ -1,6 +1,7 @@
 // The accuracy rule.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "onepass/problem.hpp"
@@ -14,6 +15,8 @@ struct Strictness {
   double tanh_error = 0x1p-21;
   /// The device does so for prompts with float8 queries, and in the fast mode.
   bool multiplies_in_eight_bits = false;
+  /// What `Backend::operand_dtype` says. The rule then is that of inputs of this type.
+  std::optional<DType> operand_dtype;
 };
 
 /// Checks every row of `out` and `lse`, padding included, against float64. The problem must be in

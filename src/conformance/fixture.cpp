@@ -9,6 +9,7 @@
 #include "conformance/tensors.hpp"
 #include "core/elements.hpp"
 #include "core/portable/quantize.hpp"
+#include "core/problem_tensors.hpp"
 
 namespace onepass::conformance {
 namespace {
@@ -119,24 +120,8 @@ Fixture::Fixture(const Case& description) : case_(description), random_(seed_of(
 }
 
 std::vector<Tensor*> Fixture::tensors_of(Problem& problem) {
-  CacheLayout& cache = problem.cache;
-  Quantization& scales = problem.quantization;
   std::vector<Tensor*> tensors = tensors_of(problem.mask.pattern);
-  tensors.insert(tensors.end(), {&problem.q, &problem.k, &problem.v, &problem.out});
-  for (std::optional<Tensor>* optional :
-       {&problem.lse,          &problem.cu_seqlens_q,
-        &problem.cu_seqlens_k, &problem.seqused_q,
-        &problem.seqused_k,    &cache.page_table,
-        &cache.batch_indices,  &cache.left_padding,
-        &scales.q_descale,     &scales.k_descale,
-        &scales.v_descale,     &scales.k_scale,
-        &scales.v_scale,       &problem.interleave.total_seqused_k,
-        &problem.qv,           &problem.alibi_slopes,
-        &problem.sinks,        &problem.plan,
-        &problem.mask.tiles,   &problem.bias,
-        &problem.dropout.seed}) {
-    if (*optional) tensors.push_back(&**optional);
-  }
+  for (Tensor* tensor : onepass::tensors_of(problem)) tensors.push_back(tensor);
   return tensors;
 }
 

@@ -47,8 +47,8 @@ class Trial {
 
   /// Empty if the case passes.
   std::string faults() {
-    if (case_.variant.needs_cpu && device_.kind != DeviceKind::kCpu) {
-      fail(ErrorCode::kUnsupported, "on a GPU, a hidden key's v must be finite");
+    if (case_.variant.needs_cpu && device_.kind == DeviceKind::kCuda) {
+      fail(ErrorCode::kUnsupported, "on CUDA, a hidden key's v must be finite");
     }
     upload();  // Validation reads lengths that are on the CPU.
     if (case_.has_bad_indices() && device_.kind == DeviceKind::kCpu) return faults_in_refusal();
@@ -67,7 +67,7 @@ class Trial {
     // unspecified, but nothing else may change.
     if (!case_.has_bad_indices() && !case_.variant.garbage_tiles &&
         case_.plan != Planning::kStale && case_.plan != Planning::kGarbage) {
-      Strictness strictness{.exact = case_.exact};
+      Strictness strictness{.exact = case_.exact, .operand_dtype = operand_dtype_};
       if (device_.kind == DeviceKind::kCuda) {
         strictness.tanh_error = 0x1p-11;  // tanh.approx
         strictness.multiplies_in_eight_bits = true;
@@ -134,7 +134,8 @@ class Trial {
     const Tensor words = planning.plan.value_or(Tensor{});
     std::string faults =
         labelled("Planning changed ", strays_beside(words, [&] { backend_.make_plan(call, {}); }));
-    if (case_.plan == Planning::kStale || case_.bad_lengths) return faults;
+    const bool finds_groups = device_.kind != DeviceKind::kVulkan;
+    if (case_.plan == Planning::kStale || case_.bad_lengths || !finds_groups) return faults;
 
     const int batch = call.batch.size;
     const PrefixPlan plan(static_cast<const int*>(words.data) + kScheduleWords, batch);
@@ -202,6 +203,7 @@ class Trial {
       const Call call = validate(on_device(problem));
       if (call.empty()) continue;
       workspace_bytes_ = std::max(workspace_bytes_, backend_.workspace_bytes(call));
+      operand_dtype_ = backend_.operand_dtype(call);
       calls.emplace_back([this, call] { backend_.forward(call, {.workspace = workspace_}); });
     }
     return calls;
@@ -236,14 +238,16 @@ class Trial {
   void upload() const {
     for (std::size_t i = 0; i < mirrors_.size(); ++i) {
       const std::vector<std::byte>& bytes = fixture_.buffers[i].bytes;
-      backend_.copy(device_.index, mirrors_[i].get(), bytes.data(), bytes.size());
+      backend_.copy(device_.index, mirrors_[i].get(), bytes.data(), bytes.size(),
+                    Direction::kToDevice);
     }
   }
 
   void download() {
     for (std::size_t i = 0; i < mirrors_.size(); ++i) {
       std::vector<std::byte>& bytes = fixture_.buffers[i].bytes;
-      backend_.copy(device_.index, bytes.data(), mirrors_[i].get(), bytes.size());
+      backend_.copy(device_.index, bytes.data(), mirrors_[i].get(), bytes.size(),
+                    Direction::kToHost);
     }
   }
 
@@ -257,6 +261,7 @@ class Trial {
   std::list<std::vector<NamedTensor>> moved_tensors_;
   std::size_t workspace_bytes_ = 0;
   std::span<std::byte> workspace_;
+  std::optional<DType> operand_dtype_;
 };
 
 Cases collect_cases() {
@@ -304,8 +309,12 @@ CheckResult run(const std::string& name, const Backend& backend, Device device) 
   const std::vector<Case>& cases = all_cases();
   const auto found = std::ranges::find(cases, name, &Case::name);
   require(found != cases.end(), "there is no conformance case named \"", name, "\"");
+  return run(*found, backend, device);
+}
+
+CheckResult run(const Case& description, const Backend& backend, Device device) {
   try {
-    std::string faults = Trial(*found, backend, device).faults();
+    std::string faults = Trial(description, backend, device).faults();
     return {faults.empty() ? Verdict::kPassed : Verdict::kFailed, std::move(faults)};
   } catch (const Error& error) {
     return {error.code() == ErrorCode::kUnsupported ? Verdict::kSkipped : Verdict::kFailed,

@@ -9,9 +9,12 @@
 
 namespace onepass::conformance {
 
+struct Case;
+
 [[nodiscard]] std::vector<std::string> case_names();
 
 /// Throws only for an unknown name. An error of the back end is a failed or a skipped case.
 [[nodiscard]] CheckResult run(const std::string& name, const Backend& backend, Device device);
+[[nodiscard]] CheckResult run(const Case& description, const Backend& backend, Device device);
 
 }  // namespace onepass::conformance

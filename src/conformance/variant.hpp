@@ -63,7 +63,7 @@ struct Variant {
 
   bool garbage_tiles = false;
   bool bad_indices = false;  ///< The pattern breaks a rule that only the CPU can check.
-  bool needs_cpu = false;    ///< Hidden keys hold values that only the CPU leaves unread.
+  bool needs_cpu = false;    ///< Hidden keys hold values that CUDA would read.
 
   [[nodiscard]] bool has_function() const {
     return !mask_function.body.empty() || !score_function.body.empty();

@@ -29,6 +29,7 @@ struct ShapeText {
 
 inline std::ostream& operator<<(std::ostream& text, Device device) {
   if (device.kind == DeviceKind::kCuda) return text << "cuda:" << device.index;
+  if (device.kind == DeviceKind::kVulkan) return text << "vulkan:" << device.index;
   return device.index == 0 ? text << "cpu" : text << "cpu:" << device.index;
 }
 
@@ -125,8 +126,9 @@ constexpr int kDims = -1;
 /// The device that a call runs on, which is that of its argument `leader`.
 inline Device device_of(const char* leader, const Tensor& tensor) {
   const Device device = tensor.device;
-  require(device == Device{} || (device.kind == DeviceKind::kCuda && device.index >= 0), leader,
-          "'s device must be the CPU, with index 0, or a CUDA device");
+  const bool is_gpu = device.kind == DeviceKind::kCuda || device.kind == DeviceKind::kVulkan;
+  require(device == Device{} || (is_gpu && device.index >= 0), leader,
+          "'s device must be the CPU, with index 0, or a CUDA or Vulkan device");
   return device;
 }
 

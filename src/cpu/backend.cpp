@@ -127,7 +127,8 @@ class CpuBackend final : public Backend {
             [](std::byte* memory) { ::operator delete(memory, kAlignment); }};
   }
 
-  void copy(int /*device*/, void* to, const void* from, std::size_t bytes) const override {
+  void copy(int /*device*/, void* to, const void* from, std::size_t bytes,
+            Direction /*direction*/) const override {
     std::memcpy(to, from, bytes);
   }
 

@@ -113,7 +113,8 @@ class CudaBackend final : public Backend {
             [context, memory](std::byte*) { free_memory(context, memory); }};
   }
 
-  void copy(int device, void* to, const void* from, std::size_t bytes) const override {
+  void copy(int device, void* to, const void* from, std::size_t bytes,
+            Direction /*direction*/) const override {
     if (bytes == 0) return;
     const Gpu::Scope scope(Gpu::at(device));
     check(driver().cuMemcpy(reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from),

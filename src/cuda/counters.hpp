@@ -7,8 +7,8 @@
 #include <tuple>
 #include <vector>
 
+#include "core/memo.hpp"
 #include "cuda/driver.hpp"
-#include "cuda/memo.hpp"
 
 namespace onepass::cuda {
 

@@ -8,11 +8,11 @@
 #include <string>
 #include <utility>
 
+#include "core/memo.hpp"
 #include "cuda/counters.hpp"
 #include "cuda/driver.hpp"
 #include "cuda/kernel_source.hpp"
 #include "cuda/kernels/architectures.cuh"
-#include "cuda/memo.hpp"
 #include "onepass/system.hpp"
 
 namespace onepass::cuda {

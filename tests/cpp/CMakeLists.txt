@@ -44,3 +44,4 @@ target_compile_options(core_tests PRIVATE -O0)
 gtest_discover_tests(core_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 
 add_subdirectory(cuda)
+add_subdirectory(vulkan)

@@ -141,8 +141,9 @@ class Faulty final : public Backend {
   [[nodiscard]] std::shared_ptr<std::byte> allocate(int device, std::size_t bytes) const override {
     return cpu::backend().allocate(device, bytes);
   }
-  void copy(int device, void* to, const void* from, std::size_t bytes) const override {
-    cpu::backend().copy(device, to, from, bytes);
+  void copy(int device, void* to, const void* from, std::size_t bytes,
+            Direction direction) const override {
+    cpu::backend().copy(device, to, from, bytes, direction);
   }
   [[nodiscard]] std::size_t backward_workspace_bytes(const BackwardCall& call) const override {
     return cpu::backend().backward_workspace_bytes(call);

@@ -1,6 +1,7 @@
 """NumPy arrays, with bfloat16 and float8_e4m3fn as ml_dtypes defines them."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -39,7 +40,8 @@ def _empty(like: NDArray[Any], shape: Sequence[int], dtype: str | None = None) -
     return np.empty(shape, dtype or like.dtype)
 
 
-_FRAMEWORK = _native.Framework(
+_framework = partial(
+    _native.Framework,
     array_name="numpy.ndarray",
     array_type=np.ndarray,
     export_array=_export,
@@ -48,12 +50,20 @@ _FRAMEWORK = _native.Framework(
     current_stream=lambda device: 0,
     use_exchange=False,  # It would pass over the checks in `_export`.
 )
+_FRAMEWORK = _framework()
 
 attention = partial(_native.attention, _FRAMEWORK)
 attention_backward = partial(_native.attention_backward, _FRAMEWORK)
 plan = partial(_native.plan, _FRAMEWORK)
 mask_tiles = partial(_native.mask_tiles, _FRAMEWORK)
 merge = partial(_native.merge, _FRAMEWORK)
+
+
+def attention_on(device: object) -> Callable[..., Any]:
+    named = re.fullmatch(r"vulkan(?::([0-9]{1,3}))?", device) if isinstance(device, str) else None
+    if named is None:
+        raise ValueError(f"device must be 'vulkan' or 'vulkan:N', not {device!r}")
+    return partial(_native.attention, _framework(vulkan_device=int(named[1] or 0)))
 
 
 def new_seed(like: NDArray[Any], value: int | None) -> NDArray[np.int64]:

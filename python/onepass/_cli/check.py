@@ -20,6 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     devices = usable_devices(arguments.backend)
+    if arguments.backend is None:  # Mesa's software Vulkan driver would take half an hour.
+        devices = {label: each for label, each in devices.items() if "llvmpipe" not in each.name}
     cases = [case for case in onepass.check_cases() if fnmatchcase(case, arguments.case)]
     if not cases:
         raise ValueError(f"no case is named '{arguments.case}'")

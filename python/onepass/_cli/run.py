@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("inputs", nargs="+", type=Path, metavar="FILE", help="one file of q, k and v, or one each")
     add("-o", "--out", type=Path, required=True, metavar="FILE", help="where to write the result")
     add("--lse", type=Path, metavar="FILE", help="where to write the log-sum-exp")
-    add("--device", help="cpu, cuda or cuda:N (default: a GPU, if it can run these files)")
+    add("--device", help="cpu, cuda[:N] or vulkan[:N] (default: CUDA, if it can run these files)")
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="convert q, k and v")
     add("--heads-first", action="store_true", help="files are (batch, heads, tokens, dim)")
     add = parser.add_argument_group("options of onepass.attention").add_argument
@@ -97,7 +97,7 @@ def _torch_has_cuda() -> bool:
 
 def _choose_device(requested: str | None, q: Array) -> str:
     if requested is None:
-        gpus = [label for label in usable_devices() if label != "cpu"]
+        gpus = [label for label in usable_devices() if label.startswith("cuda")]
         return gpus[0] if gpus and q.itemsize == 2 and _torch_has_cuda() else "cpu"
     backend = requested.partition(":")[0]
     usable = list(usable_devices(backend))
@@ -140,6 +140,8 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         if device == "cpu":
             out, lse = onepass.attention(**arrays, **options)
+        elif device.startswith("vulkan"):
+            out, lse = onepass.attention(**arrays, **options, device=device)
         else:
             out, lse = _attend_on_gpu(device, arrays, options)
     except ValueError as error:

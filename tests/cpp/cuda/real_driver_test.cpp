@@ -47,7 +47,7 @@ class RealGpu : public WithEmptyCache {
     scope.emplace(Gpu::at(0));
     total = backend().allocate(0, sizeof(unsigned));
     const unsigned zero = 0;
-    backend().copy(0, total.get(), &zero, sizeof zero);
+    backend().copy(0, total.get(), &zero, sizeof zero, Direction::kToDevice);
     check(driver().cuStreamSynchronize(nullptr), "zeroing the total");
   }
 
@@ -72,7 +72,7 @@ class RealGpu : public WithEmptyCache {
   [[nodiscard]] unsigned final_total() const {
     call<PFN_cuCtxSynchronize_v2000>("cuCtxSynchronize");
     unsigned value = 0;
-    backend().copy(0, &value, total.get(), sizeof value);
+    backend().copy(0, &value, total.get(), sizeof value, Direction::kToHost);
     return value;
   }
 

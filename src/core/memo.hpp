@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-namespace onepass::cuda {
+namespace onepass {
 
 /// `Pointer` is a pointer or a driver handle, and is never null once made.
 template <typename Key, typename Pointer>
@@ -35,4 +35,4 @@ class Memo {
   std::map<Key, Slot> slots_;
 };
 
-}  // namespace onepass::cuda
+}  // namespace onepass
