@@ -57,8 +57,9 @@ bench-cpu: .venv/has-onepass .venv/has-gpu ggml-plugin
 
 # A copy of llama.cpp whose Vulkan back end hands its attention to the plug-in.
 PATCHED := build/llama.cpp
-ggml-vulkan: .venv/has-vulkan ggml-plugin $(PATCHED)
-	"$(BIN)/cmake" -S $(PATCHED) -B $(PATCHED)/build -G Ninja -DGGML_VULKAN=ON
+ggml-vulkan: .venv/has-vulkan .venv/has-spirv-headers ggml-plugin $(PATCHED)
+	"$(BIN)/cmake" -S $(PATCHED) -B $(PATCHED)/build -G Ninja -DGGML_VULKAN=ON \
+	  -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DCMAKE_PREFIX_PATH="$(CURDIR)/.venv/spirv"
 	"$(BIN)/cmake" --build $(PATCHED)/build --parallel $(JOBS)
 	@echo "The patched llama.cpp is in $(CURDIR)/$(PATCHED)/build/bin"
 
@@ -91,6 +92,12 @@ clean:
 	  echo "Installing the Vulkan tools"; \
 	  micromamba create -qy -p "$(VULKAN_SDK)" -c conda-forge $(VULKAN_PACKAGES) && touch $@; \
 	else echo "Neither VULKAN_SDK nor micromamba was found, so Vulkan's tests may be skipped"; fi
+
+# ggml needs these. The Vulkan SDK has them, but conda-forge's cannot go beside its spirv-tools.
+.venv/has-spirv-headers: .venv/created
+	[ -d "$(VULKAN_SDK)/include/spirv" ] || \
+	  micromamba create -qy -p "$(CURDIR)/.venv/spirv" -c conda-forge spirv-headers
+	touch $@
 
 # It has a folder of its own, so that pip does not hold the rest to its requirements.
 .venv/has-vllm: .venv/has-test .venv/has-vllm-imports
