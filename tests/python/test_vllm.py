@@ -9,7 +9,7 @@ import torch
 import onepass
 import onepass.vllm
 from onepass.vllm._layer import Layer, Step
-from support import assert_accurate, pass_in_new_process, qkv, starts
+from support import assert_accurate, output_of, pass_in_new_process, qkv, start_python, starts
 from vllm_traffic import (
     DIM,
     HEADS,
@@ -96,6 +96,27 @@ def test_one_graph_serves_every_step(float8, longest_query):
     for batch in model.steps():
         graph.replay()
         model.assert_right(batch)
+
+
+@pytest.mark.cuda
+def test_nothing_compiles_after_warming(tmp_path):
+    process = start_python(
+        f"""
+import os, torch, onepass
+from test_vllm import Model, Traffic
+(cuda,) = (backend for backend in onepass.backends() if backend.name == "cuda")
+models = [Model(Traffic("cuda", float8)) for float8 in (False, True)]
+kinds = [layer.kind(torch.bfloat16, {DIM}) for model in models for layer in model.layers]
+onepass.warm(cuda.devices[0].architecture, kinds)
+warmed = set(os.listdir({str(tmp_path)!r}))
+for model in models:
+    for batch in model.steps():
+        model.run(model.step_of(batch))
+print(len(set(os.listdir({str(tmp_path)!r})) - warmed))
+""",
+        ONEPASS_CACHE_DIR=str(tmp_path),
+    )
+    assert output_of(process) == "0"
 
 
 def test_a_pass_makes_one_plan_for_each_window(monkeypatch):
