@@ -16,7 +16,7 @@ namespace {
 constexpr Offset kMaxDispatchBlocks = 65535;
 constexpr int kWorkspaceAlignment = 16;
 
-const Call& supported(const Call& call) {
+Arguments arguments_if_served(const Call& call) {
   const std::pair<bool, const char*> refused[] = {
       {call.mask_function != nullptr, "mask function"},
       {call.sparsity.has_value(), "mask pattern: pass the mask as a bias"},
@@ -29,7 +29,7 @@ const Call& supported(const Call& call) {
   for (const auto& [is_given, what] : refused) {
     if (is_given) fail(ErrorCode::kUnsupported, "the vulkan back end takes no ", what);
   }
-  return call;
+  return Arguments(call);
 }
 
 /// The rows that one sequence has for each KV head, or a guess if the lengths are on the device.
@@ -125,7 +125,7 @@ class Recorder {
 }  // namespace
 
 Forward::Forward(const Call& call, const Capabilities& device)
-    : arguments_(supported(call)),
+    : arguments_(arguments_if_served(call)),
       demand_(demand_of(call, arguments_)),
       tiling_(choose_tiling(demand_, device)) {
   arguments_.params.splits = call.batch_invariant ? 1 : choose_splits(device);
@@ -162,8 +162,7 @@ int Forward::choose_splits(const Capabilities& device) const {
   const Offset resident_blocks =
       Offset{device.compute_units} * greater(kResidentThreads / tiling_.threads, 1);
   const Offset key_tiles = ceil_div(longest_run(), tiling_.workers.tile_keys());
-  const Offset wanted =
-      clamped<Offset>(lesser(resident_blocks / tiles(), key_tiles), 1, kMaxSplits);
+  const auto wanted = clamped<Offset>(lesser(resident_blocks / tiles(), key_tiles), 1, kMaxSplits);
   return static_cast<int>(key_tiles == 0 ? 1 : ceil_div(key_tiles, ceil_div(key_tiles, wanted)));
 }
 
@@ -208,7 +207,7 @@ void Forward::record(const Gpu& gpu, const Pipelines& pipelines, const Execution
   const Capabilities& device = gpu.capabilities();
   const double block_flops = 2.0 * tiling_.workers.tile_rows() * (longest_run() + 1) /
                              params.splits * (demand_.product_dims + demand_.value_dims);
-  const Offset per_submission = greater<Offset>(
+  const auto per_submission = greater<Offset>(
       static_cast<Offset>(device.submission_flops / block_flops), device.compute_units);
   recorder.dispatch_in_parts(pipelines.attend, params, tiles() * params.splits, per_submission);
   if (params.splits == 1) return;

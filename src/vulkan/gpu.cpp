@@ -64,8 +64,8 @@ std::shared_ptr<Gpu::Pipeline> Gpu::compile(Shader shader, std::string_view cons
   check(device_.vkCreateShaderModule(device_.handle, &source, nullptr, &module.handle),
         "loading a shader");
 
-  std::vector<VkSpecializationMapEntry> entries;
-  for (std::uint32_t id = 0; id < constants.size() / 4; ++id) entries.push_back({id, 4 * id, 4});
+  std::vector<VkSpecializationMapEntry> entries(constants.size() / 4);
+  for (std::uint32_t id = 0; id < entries.size(); ++id) entries[id] = {id, 4 * id, 4};
   const VkSpecializationInfo specialization{
       .mapEntryCount = static_cast<std::uint32_t>(entries.size()),
       .pMapEntries = entries.data(),

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
+#include <map>
 #include <string_view>
 #include <utility>
 
@@ -167,7 +168,8 @@ class Inquiry {
           check(instance_.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR(device_, count, items),
                 "listing a device's matrices");
         },
-        {VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR});
+        {.sType = VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR,
+         .scope = VK_SCOPE_DEVICE_KHR});
     const auto distance = [](const MatrixShape& shape) {
       return std::abs(shape.m - 16) + std::abs(shape.n - 16) + std::abs(shape.k - 16);
     };
@@ -194,6 +196,7 @@ class Inquiry {
   VkPhysicalDeviceProperties2 core_{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2};
   VkPhysicalDeviceVulkan11Properties vulkan11_{
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES};
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the driver fills it in.
   VkPhysicalDeviceVulkan12Properties vulkan12_{
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES};
   VkPhysicalDeviceVulkan13Properties vulkan13_{
@@ -206,18 +209,19 @@ class Inquiry {
 
 std::vector<PhysicalDevice> find_devices() {
   const Instance& instance = Instance::own();
-  std::vector<PhysicalDevice> devices;
+  std::multimap<int, PhysicalDevice> by_rank;
   for (VkPhysicalDevice handle : listed<VkPhysicalDevice>([&](auto* count, auto* items) {
          // This is how a loader says that its drivers found no GPU.
          const VkResult result = instance.vkEnumeratePhysicalDevices(instance.handle, count, items);
          if (result != VK_ERROR_INITIALIZATION_FAILED) check(result, "listing devices");
        })) {
-    devices.emplace_back(instance, handle);
+    const PhysicalDevice device(instance, handle);
+    const int rank = device.type == VK_PHYSICAL_DEVICE_TYPE_CPU ? 2 : 1;
+    by_rank.emplace(device.type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU ? 0 : rank, device);
   }
-  std::ranges::stable_sort(devices, {}, [](const PhysicalDevice& device) {
-    return std::pair(device.type == VK_PHYSICAL_DEVICE_TYPE_CPU,
-                     device.type != VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU);
-  });
+  std::vector<PhysicalDevice> devices;
+  devices.reserve(by_rank.size());
+  for (const auto& [rank, device] : by_rank) devices.push_back(device);
   return devices;
 }
 

@@ -6,12 +6,13 @@
 #include <fstream>
 #include <functional>
 #include <memory>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "conformance/random.hpp"
 #include "core/os.hpp"
 #include "onepass/attention.hpp"
-#include "onepass/backward.hpp"
 #include "onepass/vulkan.hpp"
 #include "vulkan/own_device.hpp"
 
@@ -42,7 +43,7 @@ class Devices : public testing::Test {
     for (float& value : host) value = random.normal();
     caller.copy(memory.get(), host.data(), host.size() * sizeof(float), Direction::kToDevice);
   }
-  ~Devices() override { detach(attached); }
+  void TearDown() override { detach(attached); }
 
   [[nodiscard]] Device attach_caller() {
     return attach({physical.instance.handle, physical.handle, caller.gpu().device().handle});
