@@ -108,6 +108,7 @@ Shape cooperative_shape(const Demand& demand, const Capabilities& device, Matrix
 
 Shape plain_shape(const Demand& demand, const Capabilities& device) {
   const int dims = demand.product_dims + demand.value_dims;
+  // Wide heads need more lanes to fit the registers, but a whole subgroup must fit one tile.
   const int lanes =
       std::min(dims <= 320 || device.subgroup_size > 64 ? 8 : 16, device.subgroup_size);
   const int count = std::min(device.max_threads, 256) / lanes;
@@ -120,6 +121,7 @@ Shape plain_shape(const Demand& demand, const Capabilities& device) {
   workers.row_parts =
       std::clamp(power_of_two_from(ceil_div(demand.rows, workers.rows)), least_row_parts, count);
   workers.key_parts = count / workers.row_parts;
+  // Half the keys that matrices take, and fewer where the rows of K are longer.
   workers.keys = std::max(device.worker_keys * 4 / std::max(lanes, 8) / workers.key_parts, lanes);
   const bool is_decode = workers.key_parts > 1;
   // Decode reads each value a few times only, and gains more from short panels than widening costs.

@@ -3,10 +3,10 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
-#include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
-#include <variant>
+#include <vector>
 
 #include "conformance/case.hpp"
 #include "conformance/suite.hpp"
@@ -91,6 +91,20 @@ TEST(Lavapipe, PassesInPlainArithmetic) {
     expect_passes(*plain, kFirst, each);
   }
   EXPECT_GT(tested, 200);
+}
+
+TEST(Lavapipe, SurveysALongBiasInPlainArithmetic) {
+  const auto unsplit = restricted_backend([](Capabilities& device) {
+    without_matrices(device);
+    device.compute_units = 1;
+  });
+  const std::vector<Case>& cases = conformance::all_cases();
+  const auto found = std::ranges::find(
+      cases, "variant/hidden/cells_by_bias_inf_inf_of_1_queries/bfloat16", &Case::name);
+  ASSERT_NE(found, cases.end());
+  Case longer = *found;
+  longer.keys = conformance::dense(1, 17000);  // More than two stretches.
+  expect_passes(*unsplit, kFirst, longer);
 }
 
 TEST(Lavapipe, PassesWithMatrices) {
