@@ -38,6 +38,15 @@ Planner plan(const Call& call, int threads) {
   return planner;
 }
 
+/// Whether waking the threads would take longer than the call's arithmetic.
+bool is_tiny(const Call& call) {
+  constexpr double kProductsWorthSharing = 1 << 16;
+  const Batch& batch = call.batch;
+  const double rows = 1.0 * batch.queries.entries * batch.queries.tokens * batch.heads;
+  return rows * greater(batch.keys.tokens, 1) * (call.head_dim + call.value_dim) <
+         kProductsWorthSharing;
+}
+
 /// What threads do for a call.
 struct Worker {
   const InstructionSet& instructions;
@@ -85,7 +94,7 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::size_t workspace_bytes(const Call& /*call*/) const override { return 0; }
 
   void forward(const Call& given, const Execution& execution) const override {
-    const Team team(execution);
+    const Team team(is_tiny(given) ? Execution{.threads = 1} : execution);
     const OwnTiles tiles(given, team);
     const Call& call = tiles.call();
     const Planner planner = plan(call, team.size());

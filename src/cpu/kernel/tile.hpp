@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstddef>
+#include <memory>
 #include <new>
 #include <span>
 #include <utility>
@@ -30,6 +31,7 @@ class TileLoop {
   void run(const Partials& partials) {
     const std::size_t slab_rows = tile_.slab_rows;
     const std::span slabs(slabs_, ceil_div(tile_.rows.size(), slab_rows));
+    std::ranges::uninitialized_default_construct(slabs);
     for (auto rows = tile_.rows; Slab& slab : slabs) {
       const std::size_t count = lesser(rows.size(), slab_rows);
       slab.start(call_, tile_, rows.first(count), block_);
@@ -118,7 +120,9 @@ class TileLoop {
   }
 
   KeyBlock block_;
-  Slab slabs_[kMaxSlabs];
+  union {  // Only those in use are constructed.
+    Slab slabs_[kMaxSlabs];
+  };
   Slot places_[2 * kBlockKeys];
   const Call& call_;
   const Tile& tile_;
