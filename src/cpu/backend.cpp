@@ -25,13 +25,13 @@ namespace {
 /// Only the slabs in a tile depend on `threads`, and they change no result.
 Planner plan(const Call& call, int threads) {
   // Enough for each thread that the last ones to finish leave few others idle.
-  const Offset enough_items = Offset{4} * threads;
+  const Offset enough_items = Offset{2} * threads;
   int heads = lesser<int>(call.batch.group, kSlabRows);
   while (call.batch.group % heads != 0) --heads;
   Planner planner{.batch = call.batch,
                   .visibility = call.visibility,
                   .tile = {.heads = heads, .slab_tokens = kSlabRows / heads, .slabs = kMaxSlabs},
-                  .section_items = static_cast<int>(lesser(enough_items, kMaxQueryRows))};
+                  .section_items = 4 * threads};
   while (planner.tile.slabs > 1 && count_items(planner) < enough_items) {
     planner.tile.slabs = planner.tile.slabs / 2;
   }

@@ -44,8 +44,12 @@ std::vector<InstructionSet> supported_instruction_sets() {
   const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
   std::vector<InstructionSet> sets;
   if (has_bf16 && obtain_amx()) sets.push_back({"amx", &kAvx512Kernels, &kAmxKernels});
-  if (has_bf16) sets.push_back({"avx512_bf16", &kAvx512Kernels, &kAvx512Bf16Kernels});
   if (has_avx512) sets.push_back({"avx512", &kAvx512Kernels});
+  if (has_bf16) {
+    // Intel's dot products are slower than its float32 products of the same values.
+    sets.insert(__builtin_cpu_is("intel") ? sets.end() : sets.end() - 1,
+                {"avx512_bf16", &kAvx512Kernels, &kAvx512Bf16Kernels});
+  }
   if (has_avx2) sets.push_back({"avx2", &kAvx2Kernels});
   sets.push_back({"baseline", &kBaselineKernels});
   return sets;

@@ -19,9 +19,9 @@ struct BackwardTile {
 };
 static_assert(sizeof(BackwardTile) <= sizeof(Scratch) && alignof(BackwardTile) <= alignof(Scratch));
 
-inline float dot(const float* a, const float* b, int width) {
+inline float dot(const float* a, const float* b, int words) {
   Floats sums{};
-  for (int dim = 0; dim < width; dim += kLanes) sums += load(a + dim) * load(b + dim);
+  for (int i = 0; i < words; i += kLanes) sums = multiply_add(sums, load(a + i), load(b + i));
   float sum = 0;
   for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
   return sum;
@@ -41,7 +41,7 @@ inline void prepare_queries(const BackwardPass& pass, const WorkItem& item) {
     float dout_row[kMaxBackwardHeadDim];
     out.read(token, /*count=*/1, /*wanted=*/1, head, {out_row, 0});
     dout.read(token, /*count=*/1, /*wanted=*/1, head, {dout_row, 0});
-    float delta = dot(out_row, dout_row, out.width());
+    float delta = dot(out_row, dout_row, out.width() / kWordValues);
     if (dlse.data != nullptr) delta -= *dlse.row<float>(span.batch, span.first_row + token, head);
     *pass.delta.at(span, token, head) = delta;
   }

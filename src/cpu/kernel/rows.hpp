@@ -1,10 +1,12 @@
-// Moves rows between the caller's tensors and dense float32. The rest of the kernel never meets an
+// Moves rows between the caller's tensors and dense words. The rest of the kernel never meets an
 // element type or a stride.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <cstdint>
+#include <cstring>
 #include <span>
 
 #include "core/call.hpp"
@@ -27,17 +29,17 @@ class Rows {
   Rows(const HeadsView& view, DType dtype, int dims, const HeadsView& scales = {})
       : view_(view), scales_(scales), dtype_(dtype), dims_(dims) {}
 
-  /// Floats in a widened row: whole vectors of words.
+  /// Values in a row that has been read.
   [[nodiscard]] int width() const { return round_up(dims_, kLineValues); }
 
-  /// Widens one head's rows, and pads each with zeros. Meanwhile the first rows of `upcoming` start
-  /// on their way into the cache.
+  /// Makes words of one head's rows, along their dims, and pads each with zeros. Meanwhile the
+  /// first rows of `upcoming` start on their way into the cache.
   void read(std::span<const Slot> slots, int head, Matrix to,
             std::span<const Slot> upcoming = {}) const {
     using enum DType;
     const Reading reading{slots, upcoming, head, to};
     if constexpr (kWordValues == 2) {
-      read_any_of<kBFloat16>(reading);
+      read_as<kBFloat16>(reading);
     } else {
       read_any_of<kBFloat16, kFloat16, kFloat32, kQ8_0, kQ4_0, kQ4_1, kQ5_0, kQ5_1, kIq4Nl, kFloat8,
                   kInt8, kInt4Pair>(reading);
@@ -95,7 +97,7 @@ class Rows {
   [[gnu::noinline]] void read_as(const Reading& reading) const {
     constexpr Offset kBytes = bytes_of(Type);
     constexpr int kValues = values_in(Type);
-    constexpr int kStep = widened_at_once(Type);
+    constexpr int kStep = kWordValues * widened_at_once(Type);
     constexpr bool kHasScales = Type == DType::kInt8 || Type == DType::kInt4Pair;
     // Copies, which the compiler knows that no store changes.
     const auto [slots, upcoming, head, matrix] = reading;
@@ -109,21 +111,30 @@ class Rows {
       }
       float* to = matrix[static_cast<Offset>(i)];
       if (slots[i].entry == kNoSlot.entry) {
-        std::fill_n(to, padded, 0.0F);
+        std::fill_n(to, padded / kWordValues, 0.0F);
         continue;
       }
       const std::byte* row = rows.address<Type>(slots[i], head);
       const float scale = kHasScales ? *rows.scale_of(slots[i], head) : 1;
       for (Offset element = 0; element < vectorised; element += kStep) {
-        widen<Type>(row + element * kBytes, scale, to + element * kValues);
+        if constexpr (kWordValues == 2) {
+          store(to + element / 2, load(row + element * kBytes));
+        } else {
+          widen<Type>(row + element * kBytes, scale, to + element * kValues);
+        }
       }
       if (vectorised * kValues < padded) read_rest(row, vectorised * kValues, scale, to);
     }
   }
 
   [[gnu::noinline]] void read_rest(const std::byte* row, Offset dim, float scale, float* to) const {
-    for (; dim < dims_; ++dim) to[dim] = read_value(row, dtype_, dim, view_.dim_stride) * scale;
-    std::fill(to + dims_, to + width(), 0.0F);
+    for (; dim < width(); ++dim) {
+      const float value = dim < dims_ ? read_value(row, dtype_, dim, view_.dim_stride) * scale : 0;
+      const std::uint16_t half = narrow_bfloat16(value);
+      constexpr Offset kBytes = sizeof(float) / kWordValues;
+      std::memcpy(reinterpret_cast<std::byte*>(to) + dim * kBytes,
+                  kWordValues == 2 ? static_cast<const void*>(&half) : &value, kBytes);
+    }
   }
 
   [[nodiscard]] const float* scale_of(Slot slot, int head) const {

@@ -51,8 +51,7 @@ class Operand {
     const Matrix rows{numbers_, pitch_for(from.width())};
     pitch_ = rows.pitch;
     from.read(first, count, wanted, head, rows);
-    over_tokens_ = pack_rows(rows, count, from.width(), rows[kSlabRows]);
-    pack_columns(rows, count, from.width(), numbers_);
+    over_tokens_ = repack_by_rows(rows, count, from.width(), rows[kSlabRows]);
   }
 
   [[nodiscard]] Offset pitch() const { return pitch_; }

@@ -137,7 +137,8 @@ class Slab {
     return descales ? descales.at(all_rows_[row].sequence->index, kv_head_) : 1;
   }
 
-  /// The keys' descales go into the queries, since rows that share keys may not share those.
+  /// The keys' descales go into the queries, since rows that share keys may not share those. Only
+  /// float8 tensors have any, so the words are then floats.
   void load_queries(Matrix spare) {
     const Rows q(call_->q, call_->query_dtype, call_->head_dim);
     const Rows qv(call_->qv, call_->dtype, call_->value_dim);
@@ -148,12 +149,11 @@ class Slab {
       load_query(q, row, descale(scales.q_descale, row) * descale(scales.k_descale, row),
                  by_row[row]);
       if (call_->qv.data != nullptr)
-        load_query(qv, row, descale(scales.v_descale, row), by_row[row] + q.width());
+        load_query(qv, row, descale(scales.v_descale, row), by_row[row] + q.width() / kWordValues);
     }
     std::fill(by_row[rows_], by_row[width], 0.0F);
     if (is_narrow()) return;
-    transpose(pack_columns(by_row, rows_, key_width_, by_row.data), by_row.pitch, width,
-              key_width_ / kWordValues, queries_, width);
+    transpose(by_row.data, by_row.pitch, width, key_width_ / kWordValues, queries_, width);
   }
 
   void load_query(const Rows& tensor, int row, float factor, float* to) const {

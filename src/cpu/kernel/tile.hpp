@@ -94,13 +94,12 @@ class TileLoop {
     if (!finds_in_cache(k_, !is_latent, block_.k, block_.k_rows)) {
       const Matrix k{block_.k[keys.begin], block_.k.pitch};
       k_.read(slots, tile_.kv_head, k, upcoming);
-      if (is_latent) v_.read(slots, tile_.kv_head, {k.data + k_.width(), k.pitch});
-      pack_columns(k, keys.size(), product_width(call_), k.data);
+      if (is_latent) v_.read(slots, tile_.kv_head, {k.data + k_.width() / kWordValues, k.pitch});
     }
     if (!finds_in_cache(v_, true, block_.v, block_.v_rows)) {
       const Matrix v{block_.v[keys.begin], block_.v.pitch};
       v_.read(slots, tile_.kv_head, v, upcoming);
-      pack_rows(v, keys.size(), v_.width(), block_.v[keys.begin / kWordValues]);
+      repack_by_rows(v, keys.size(), v_.width(), block_.v[keys.begin / kWordValues]);
     }
   }
 

@@ -28,7 +28,7 @@ struct Product {
   bool accumulate = false;
 };
 
-/// Rows of float32, each `pitch` from the last.
+/// Rows of floats or of words, each `pitch` from the last.
 struct Matrix {
   float* data;
   Offset pitch;
@@ -41,15 +41,17 @@ inline Floats broadcast_word(const float* word) {
   return __builtin_bit_cast(Floats, load<int>(word) + Ints{});
 }
 
-// `pack_columns` and `pack_rows` make words for a product whose depth runs over the columns, or
-// over the rows. They return where those are: in `from` if floats are words already, or else in
-// `spare`, which may be `from`. The pitch stays the same.
+// `pack_columns` and `pack_rows` turn floats into words for a product whose depth runs over the
+// columns, or over the rows. `repack_by_rows` turns the first kind of words into the second. They
+// return where the words are: in `from` if floats are words already, or else in `spare`, which may
+// be `from` or before it. The pitch stays the same.
 
 #ifdef ONEPASS_PAIRS
 
 constexpr int kWordValues = 2;
 
 using Halves [[gnu::vector_size(4 * kLanes)]] = std::uint16_t;
+using EveryHalf = std::make_index_sequence<sizeof(Halves) / 2>;
 
 inline Floats multiply_add(Floats sum, Floats a, Floats b) {
   return _mm512_dpbf16_ps(sum, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
@@ -57,6 +59,13 @@ inline Floats multiply_add(Floats sum, Floats a, Floats b) {
 
 inline Halves round_to_halves(const float* first, const float* second) {
   return __builtin_bit_cast(Halves, _mm512_cvtne2ps_pbh(load(second), load(first)));
+}
+
+/// The halves of `a` and `b` in turn, from half `First` of each.
+template <std::size_t First, std::size_t... Half>
+inline Floats zip_rows(Halves a, Halves b, std::index_sequence<Half...> /*places*/) {
+  return __builtin_bit_cast(
+      Floats, __builtin_shufflevector(a, b, (First + Half / 2 + Half % 2 * 2 * kLanes)...));
 }
 
 template <std::size_t... Half>
@@ -79,9 +88,23 @@ inline const float* pack_columns(Matrix from, int rows, int columns, float* spar
 inline const float* pack_rows(Matrix from, int rows, int columns, float* spare) {
   for (int row = 0; row < rows; row += 2) {
     for (int column = 0; column < columns; column += kLanes) {
-      const Halves halves = zip_halves(round_to_halves(from[row] + column, from[row + 1] + column),
-                                       std::make_index_sequence<sizeof(Halves) / 2>{});
+      const Halves halves =
+          zip_halves(round_to_halves(from[row] + column, from[row + 1] + column), EveryHalf{});
       store(spare + row / 2 * from.pitch + column, __builtin_bit_cast(Floats, halves));
+    }
+  }
+  return spare;
+}
+
+/// Rows grow, so they are taken from their ends.
+inline const float* repack_by_rows(Matrix from, int rows, int columns, float* spare) {
+  for (int row = 0; row < rows; row += 2) {
+    float* to = spare + row / 2 * from.pitch;
+    for (int column = columns - 2 * kLanes; column >= 0; column -= 2 * kLanes) {
+      const auto first = load<Halves>(from[row] + column / 2);
+      const auto second = load<Halves>(from[row + 1] + column / 2);
+      store(to + column, zip_rows<0>(first, second, EveryHalf{}));
+      store(to + column + kLanes, zip_rows<kLanes>(first, second, EveryHalf{}));
     }
   }
   return spare;
@@ -98,6 +121,10 @@ inline const float* pack_columns(Matrix from, int /*rows*/, int /*columns*/, flo
 }
 
 inline const float* pack_rows(Matrix from, int /*rows*/, int /*columns*/, float* /*spare*/) {
+  return from.data;
+}
+
+inline const float* repack_by_rows(Matrix from, int /*rows*/, int /*columns*/, float* /*spare*/) {
   return from.data;
 }
 
