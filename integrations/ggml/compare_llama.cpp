@@ -35,10 +35,17 @@ ggml_type type_named(const std::string& name) {
 }
 
 double tokens_a_second(llama_context* context, std::span<llama_token> tokens) {
-  const auto start = std::chrono::steady_clock::now();
   const auto count = static_cast<int>(tokens.size());
-  if (llama_decode(context, llama_batch_get_one(tokens.data(), count)) != 0) {
-    throw std::runtime_error("llama_decode failed");
+  const llama_batch_ext_ptr batch(llama_batch_ext_init(context));
+  llama_pos position = llama_memory_seq_pos_max(llama_get_memory(context), 0);
+  for (const llama_token token : tokens) {
+    llama_batch_ext_set_pos(batch.get(), llama_batch_ext_add_token(batch.get(), 0, token),
+                            &++position);
+  }
+  llama_batch_ext_set_output_logits(batch.get(), count - 1, true);
+  const auto start = std::chrono::steady_clock::now();
+  if (llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch.get()) != 0) {
+    throw std::runtime_error("llama_process failed");
   }
   llama_synchronize(context);
   return count / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();

@@ -69,7 +69,7 @@ class Team {
   [[nodiscard]] Scratch* scratch() const {
     thread_local std::unique_ptr<Scratch[]> memory;
     thread_local int capacity = 0;
-    if (capacity < size_) {
+    if (!memory || capacity < size_) {
       memory = std::make_unique_for_overwrite<Scratch[]>(size_);
       capacity = size_;
     }

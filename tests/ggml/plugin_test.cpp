@@ -112,7 +112,7 @@ class Graph {
   }
 
   Layer layer_;
-  std::mt19937 random_{1};
+  std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed): tests repeat.
   std::normal_distribution<float> normal_;
   ggml_context_ptr context_{ggml_init({.mem_size = 64 << 20})};
   ggml_cgraph* graph_ = ggml_new_graph(context());

@@ -92,7 +92,7 @@ struct RowsView {
 
   /// Whether rows are made of whole chunks, each of which is one aligned `Packed`.
   [[nodiscard]] bool is_aligned() const {
-    const int chunk = kChunkValues / values_in(dtype);
+    const int chunk = ceil_div(int{kChunkValues}, values_in(dtype));
     const Offset offsets =
         reinterpret_cast<Offset>(view.data) |
         (view.batch_stride | view.token_stride | view.head_stride) * bytes_of(dtype);

@@ -113,8 +113,8 @@ inline Floats block_levels(const std::byte* block, int first) {
   if constexpr (kFormat.bits() == 8) return to_floats(load_bytes(bytes + first));
   Ints codes = load_bytes(bytes + first % 16) >> (first / 16 * 4) & 15;
   if constexpr (kFormat.bits() == 5) {
-    const int top_bits = load<int>(block + kFormat.top_bits_offset()) >> first;
-    codes = (top_bits & 1 << lane_numbers(EveryLane{})) != 0 ? codes + 16 : codes;
+    const unsigned top_bits = load<unsigned>(block + kFormat.top_bits_offset()) >> first;
+    codes = lanes_in(top_bits) ? codes + 16 : codes;
   }
   if constexpr (Type != DType::kIq4Nl) return to_floats(codes + kFormat.level(0));
 #if ONEPASS_VECTOR_BITS == 512

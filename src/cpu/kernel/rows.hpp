@@ -52,7 +52,7 @@ class Rows {
     return step > 0 && dims_ % step == 0 && view_.dim_stride == 1;
   }
 
-  void locate(std::span<const Slot, 2 * kDecodingKeys> slots, int head, RowAddresses& to) const {
+  void locate(std::span<const Slot> slots, int head, RowAddresses& to) const {
     alignas(64) static constexpr std::byte kZeros[kMaxHeadDim * sizeof(float)] = {};
     const Offset bytes = bytes_of(dtype_);
     const Offset entry_bytes = view_.batch_stride * bytes;
@@ -60,7 +60,7 @@ class Rows {
     const std::byte* first =
         static_cast<const std::byte*>(view_.data) + head * view_.head_stride * bytes;
     to.dtype = dtype_;
-    for (std::size_t i = 0; i < slots.size(); ++i) {
+    for (std::size_t i = 0; i < std::size(to.rows); ++i) {
       const auto [entry, token] = slots[i];
       to.rows[i] =
           entry == kNoSlot.entry ? kZeros : first + entry * entry_bytes + token * token_bytes;
@@ -90,7 +90,7 @@ class Rows {
 
   template <DType... Types>
   void read_any_of(const Reading& reading) const {
-    ((dtype_ == Types && (read_as<Types>(reading), true)) || ...);
+    ((dtype_ == Types ? read_as<Types>(reading) : void()), ...);
   }
 
   template <DType Type>

@@ -258,10 +258,6 @@ class ScoreGradients {
     }
   }
 
-  static Ints lanes_in(KeySet set) {
-    return (static_cast<int>(set) & 1 << lane_numbers(EveryLane{})) != 0;
-  }
-
   Operand k_;
   alignas(64) float k_transposed_[kBlockFloats];
   float v_transposed_[kBlockFloats];

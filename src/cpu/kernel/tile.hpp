@@ -108,7 +108,7 @@ class TileLoop {
                       RowAddresses& addresses) const {
     if (!slabs_[0].is_narrow()) return false;
     if (is_whole && rows.can_locate()) {
-      rows.locate(std::span(places_).first<2 * kDecodingKeys>(), tile_.kv_head, addresses);
+      rows.locate(places_, tile_.kv_head, addresses);
       return true;
     }
     addresses.dtype = DType::kFloat32;

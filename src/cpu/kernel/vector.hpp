@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <limits>
 #include <numbers>
@@ -55,6 +56,12 @@ inline unsigned lanes_where(Ints comparison) {
   const Ints bits = comparison & Ints{1, 2, 4, 8};
   return bits[0] | bits[1] | bits[2] | bits[3];
 #endif
+}
+
+/// The reverse: lane `i` is true if bit `i` is set.
+inline Ints lanes_in(std::uint64_t bits) {
+  const Ints own_bit = (1 + Ints{}) << lane_numbers(EveryLane{});
+  return (static_cast<int>(bits) & own_bit) != 0;
 }
 
 /// Ignores a NaN in `candidate`.
