@@ -215,11 +215,15 @@ class PrefillLoop {
     }
   }
 
-  /// Dropout's arithmetic hides under Q·K.
+  /// Dropout's arithmetic hides under Q·K. The waits, which are long over, keep ptxas from moving
+  /// it among the products' instructions, or after them.
   void draw() {
     if constexpr (kVariant.dropout) {
+      keys_.acquire();
+      asm volatile("" : "+r"(note_.block));
       draws_ = draws_for<kConfig, kKeys>(params_, dropout_, block_in_hand());
       draws_.pin();
+      keys_.acquire();
     }
   }
 
