@@ -48,6 +48,8 @@ class EightBitError {
     std::vector<double> rounding_squares(row.out.size());
     std::vector<double> score_squares(row.out.size());
     double worst_rounding = 0;
+    double worst_sum = 0;
+    double sum_squares = 0;
     double mean_score_error = 0;
     for (Index index = 0; index < std::ssize(keys_); ++index) {
       const double probability = row.probabilities[index];
@@ -57,10 +59,15 @@ class EightBitError {
       // The peak is scaled to a power of two, and so is exact.
       const double of_weight = index == peak - row.probabilities.begin()
                                    ? 0
-                                   : std::max(kFloat8Roundoff * weight, kFloat8Underflow * *peak);
+                                   : std::max(kWeightRoundoff * weight, kWeightUnderflow * *peak);
       const double of_value = quantizes_ ? kFloat8Roundoff * weight : 0;
+      // The denominator is the sum of the rounded weights, before dropout.
+      const double of_sum =
+          of_weight == 0 ? 0 : std::max(kWeightRoundoff * probability, kWeightUnderflow * *peak);
+      worst_sum += of_sum;
+      sum_squares += of_sum * of_sum / kWeightCrestSquared;
       worst_rounding += (of_weight + of_value) * key.largest_value;
-      const double variance = (of_weight * of_weight + of_value * of_value) / 3;
+      const double variance = of_weight * of_weight / kWeightCrestSquared + of_value * of_value / 3;
       const double score_error = scale_ * query_norm * key.product_error;
       mean_score_error += probability * score_error;
       for (std::size_t dim = 0; dim < row.out.size(); ++dim) {
@@ -74,14 +81,24 @@ class EightBitError {
     const double by_rounding = kDeviations * std::sqrt(std::ranges::max(rounding_squares));
     const double likely = std::min(std::hypot(by_scores, by_rounding), by_scores + worst_rounding);
     const double underflow = quantizes_ ? kFloat8Underflow * largest_value_ : 0;
-    return {.out = likely + underflow + kFloat8SumBias * magnitude_of(row.out).largest,
-            .lse = kDeviations * mean_score_error};
+    const double of_sum =
+        std::min(worst_sum, kDeviations * std::sqrt(sum_squares)) + kFloat8SumBias;
+    return {.out = likely + underflow + of_sum * magnitude_of(row.out).largest,
+            .lse = kDeviations * mean_score_error + of_sum + std::min(worst_sum, kWeightBias)};
   }
 
  private:
   /// Each standard deviation here is that of the least favourable numbers, so five are seldom near.
   static constexpr double kDeviations = 5;
   static constexpr double kFloat8Roundoff = 0x1p-4;
+  /// A weight's byte is its logarithm, rounded to an eighth of a bit. With the mantissa's straight
+  /// line, it is off by at most this, and by 3.1% in the root mean square.
+  static constexpr double kWeightRoundoff = 0.083;
+  static constexpr double kWeightCrestSquared = 7;
+  /// The line's mean is taken away, but weights that all lie near their block's peak keep some.
+  static constexpr double kWeightBias = 0.03;
+  /// Beside the block's peak, smaller weights have the byte 0.
+  static constexpr double kWeightUnderflow = 0x1p-15;
   /// Half of the smallest float8, beside a largest number that is scaled to at least 256.
   static constexpr double kFloat8Underflow = 0x1p-18;
   /// Float8 tensor cores cut each term of a sum to 13 bits below the largest. This is the standard

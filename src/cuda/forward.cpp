@@ -28,6 +28,7 @@ ScoreParams score_params(const ScoreOptions& options, const LayerKind& layer) {
           .bias_scale = raw_to_nats,
           .to_nats = to_nats,
           .to_bits = static_cast<float>(to_nats * std::numbers::log2e),
+          .from_bits = std::numbers::ln2_v<float> / to_nats,
           .alibi_slopes = options.alibi_slopes,
           .sinks = options.sinks};
 }

@@ -57,11 +57,15 @@ std::set<std::string> overloads_for(const ForwardConfig& config) {
   for (int width = config.key_rows; width > 0; width -= config.width_step()) {
     overloads.insert(wgmma_overload(config.key_dtype, width, config.queries_in_registers));
   }
-  const int piece = config.in_bytes() ? config.piece_columns() : config.value_dim;
-  for (int first = 0; first < config.value_dim; first += piece) {
-    overloads.insert(wgmma_overload(config.in_bytes() ? DType::kFloat8 : config.dtype,
-                                    lesser(piece, config.value_dim - first),
-                                    /*a_in_registers=*/true));
+  if (!config.in_bytes()) {
+    overloads.insert(wgmma_overload(config.dtype, config.value_dim, /*a_in_registers=*/true));
+    return overloads;
+  }
+  // Under dropout, the 8 columns of the sums have a product of their own.
+  overloads.insert(wgmma_overload(DType::kFloat8, 8, /*a_in_registers=*/true));
+  for (int first = 0; first < config.product_columns(); first += config.piece_from(first)) {
+    overloads.insert(
+        wgmma_overload(DType::kFloat8, config.piece_from(first), /*a_in_registers=*/true));
   }
   return overloads;
 }

@@ -43,7 +43,9 @@ int decode_tokens(const Call& call, int multiprocessors) {
   const int queries = typical_tokens(batch, batch.queries);
   const int keys = lesser(typical_tokens(batch, batch.keys), call.visibility.left);
   // Keys that are few, or not many more than their queries, are no cache. Splitting gains nothing.
-  if (keys <= 256 && !batch.pages) return 0;
+  // But a sequence that decodes stays exact.
+  const bool is_lossy = call.quantize || is_narrow(call.query_dtype);
+  if (keys <= 256 && !batch.pages && !is_lossy) return 0;
   if (batch.keys.starts && keys / 4 < queries) return 0;
 
   const int short_query = greater(kSlabRows / batch.group, 1);

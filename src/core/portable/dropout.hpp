@@ -72,8 +72,7 @@ class DropoutStream {
   /// `query` and `key` are 0 or 1.
   [[nodiscard]] constexpr bool keeps(const Square& square, int query, int key) const {
     const unsigned word = square.of_query[query];
-    // At a rate of 1 this keeps all, but the scale is 0.
-    return (key == 0 ? word : word << 16) >= least_kept_ << 16;
+    return (key == 0 ? word >> 16 : word & 0xffffU) >= least_kept_;
   }
 
   [[nodiscard]] constexpr bool keeps(int query, int key) const {

@@ -14,10 +14,16 @@ struct alignas(8) RowScale {
 
 struct alignas(8) BlockScale {
   float key = 1;
-  float value = 1;
+  int value_exponent = 0;  ///< V's scale is a power of two, which costs a float8 nothing.
 };
 
 constexpr int kByteBlockKeys = 128;
+constexpr int kLeastValueExponent = -110;
+
+/// For exponents from -126 on. Below, it is 0.
+constexpr float two_to_the(int exponent) {
+  return float_from_bits(greater(exponent + 127, 0) << 23);
+}
 
 /// Numbers the blocks of `kByteBlockKeys` rows that each sequence is cut into.
 struct BlockNumbers {

@@ -60,8 +60,21 @@ struct ForwardConfig {
     return sums_dq ? dout_column() + value_dim : key_units();
   }
 
-  /// In bytes, a block's P·V is made in pieces of this many columns, and added to the output.
-  [[nodiscard]] constexpr int piece_columns() const { return lesser(value_dim, 128); }
+  /// In bytes: the columns of a block's P·V, which end in 8 that give the sums of P. It is made in
+  /// pieces, of which the last has those.
+  [[nodiscard]] constexpr int product_columns() const { return 2 * value_units() + 8; }
+  [[nodiscard]] constexpr int piece_from(int first) const {
+    constexpr int kWidest = 128;
+    return 2 * value_units() - first > kWidest ? kWidest : product_columns() - first;
+  }
+
+  /// Those that keep their rows' scales in shared memory.
+  [[nodiscard]] constexpr int scaled_threads() const {
+    return key_dtype == DType::kInt8 ? slabs * kWarpgroupThreads : 0;
+  }
+
+  /// In bytes: blocks of V that wait to be transposed.
+  [[nodiscard]] constexpr int raw_stages() const { return in_bytes() ? key_stages - 1 : 0; }
 
   [[nodiscard]] constexpr int threads() const { return (slabs + 1) * kWarpgroupThreads; }
 
@@ -84,9 +97,11 @@ struct ForwardConfig {
 
   [[nodiscard]] constexpr int shared_bytes(int words) const {
     constexpr int kBookkeeping = 1024;  // Barriers and assignments, in the tiles' alignment.
+    const int value_bytes =
+        in_bytes() ? tile_bytes(product_columns(), key_rows / 2) : tile_bytes(key_rows, value_dim);
     return query_stages * slabs * tile_bytes(kSlabRows, query_units()) +
-           key_stages * (tile_bytes(key_rows, key_units()) + tile_bytes(key_rows, value_units())) +
-           (in_bytes() ? key_stages * tile_bytes(2 * value_units(), key_rows / 2) : 0) +
+           key_stages * (tile_bytes(key_rows, key_units()) + value_bytes) + 16 * scaled_threads() +
+           raw_stages() * tile_bytes(key_rows, value_units()) +
            bias_stages * slabs * tile_bytes(kSlabRows, key_rows) +
            slabs * kWarpgroupThreads * 4 * words + (key_stages > 3 ? 2 : 1) * kBookkeeping;
   }

@@ -20,6 +20,7 @@ struct ScoreParams {
   float bias_scale = 0;  ///< Where something is added: from q · k, or its tanh, to nats.
   float to_nats = 0;     ///< From the softmax's unit. It is positive.
   float to_bits = 0;     ///< `to_nats / ln 2`.
+  float from_bits = 0;   ///< Its inverse.
   PerHeadView alibi_slopes;
   PerHeadView sinks;
 };

@@ -38,9 +38,11 @@ inline int row_in_slab(int half) {
   return (thread_index() >> 5 & 3) * kWarpRows + row_in_warp(half);
 }
 
-inline float quad_maximum(float value) {
-  value = maximum(value, from_lane_xor(value, 1));
-  return maximum(value, from_lane_xor(value, 2));
+using Maximum = float(float, float);
+
+inline float quad_maximum(float value, Maximum& larger = maximum) {
+  value = larger(value, from_lane_xor(value, 1));
+  return larger(value, from_lane_xor(value, 2));
 }
 
 /// The float32 result of a matrix product.
@@ -75,18 +77,18 @@ struct Accumulator {
   }
 
   /// Over the whole quad.
-  PerRow<float> row_maxima() {
-    const PerRow<float> own = partial_row_maxima();
-    return per_row([&](int half) { return quad_maximum(own[half]); });
+  PerRow<float> row_maxima(Maximum& larger = maximum) {
+    const PerRow<float> own = partial_row_maxima(larger);
+    return per_row([&](int half) { return quad_maximum(own[half], larger); });
   }
 
   /// These two are over this thread's slots alone.
-  PerRow<float> partial_row_maxima() {
+  PerRow<float> partial_row_maxima(Maximum& larger = maximum) {
     return per_row([&](int half) {
       float largest[2] = {at(half, 0), at(half, 1)};  // Two chains hide each other's latency.
       unrolled<kSlots - 2>(
-          [&](int slot) { largest[slot % 2] = maximum(largest[slot % 2], at(half, slot + 2)); });
-      return maximum(largest[0], largest[1]);
+          [&](int slot) { largest[slot % 2] = larger(largest[slot % 2], at(half, slot + 2)); });
+      return larger(largest[0], largest[1]);
     });
   }
 

@@ -8,47 +8,74 @@ namespace onepass::cuda {
 template <DType kKeyType>
 class ItemScales {
  public:
-  ItemScales(const ForwardParams& params, const WorkItem& item, const Slab& slab) {
+  /// The rows' scales wait in `spare`, which is the thread's own shared memory, since P·V needs
+  /// every register.
+  ItemScales(const ForwardParams& params, const WorkItem& item, const Slab& slab,
+             PerRow<RowScale>& spare)
+      : rows_(spare) {
     const Sequence& sequence = item.sequence;
-    has_keys_ = !item.keys.empty() && slab.queries.begin < sequence.queries.length;
+    const bool has_keys = !item.keys.empty() && slab.queries.begin < sequence.queries.length;
+    has_keys_ = uniform(static_cast<int>(has_keys)) != 0;
     if (!has_keys_) return;
     if constexpr (kIsQuantized) {
-      blocks_ = params.quantized.of_blocks(sequence, item.kv_head);
+      first_block_ = uniform(static_cast<int>(params.quantized.of_blocks(sequence, item.kv_head) -
+                                              params.quantized.blocks));
       rows_ = per_row([&](int half) {
         const Row row = real_row_of(params, item, slab, half);
         return params.quantized.of_row(sequence, row.head, row.query);
       });
     } else {
-      const auto descale = [&](const PerHeadView& view) {
-        return view ? view.float32_at(sequence.index, item.kv_head) : 1.0F;
-      };
       const Scales& given = params.descales;
-      whole_ = {uniform(descale(given.q_descale) * descale(given.k_descale)),
-                uniform(descale(given.v_descale))};
+      unit_ = uniform(descale(given.q_descale, item) * descale(given.k_descale, item));
     }
   }
 
+  struct OfBlock {
+    PerRow<RowScale> rows;
+    int value_exponent = 0;
+  };
+
   /// In the fast mode, `first_key` is a multiple of `kByteBlockKeys`.
-  [[nodiscard]] BlockScale of_block(unsigned first_key) const {
-    return kIsQuantized && has_keys_ ? blocks_[first_key / kByteBlockKeys]
-                                     : BlockScale{.key = whole_.key};
+  [[nodiscard]] OfBlock of_block(const ForwardParams& params, unsigned first_key) const {
+    if (!kIsQuantized || !has_keys_) return {.rows = {{{.unit = unit_}, {.unit = unit_}}}};
+    const BlockScale block = params.quantized.blocks[first_block_ + first_key / kByteBlockKeys];
+    const PerRow<RowScale> rows = rows_;
+    return {
+        per_row([&](int half) { return RowScale{rows[half].unit * block.key, rows[half].shift}; }),
+        block.value_exponent};
   }
 
-  [[nodiscard]] PerRow<RowScale> of_rows(BlockScale block) const {
-    return per_row(
-        [&](int half) { return RowScale{rows_[half].unit * block.key, rows_[half].shift}; });
+  /// Moves the output's unit to a block's, and returns what the output must be multiplied by.
+  /// Values too small to matter count a little more than they should, so that it cannot overflow.
+  float move_to(const OfBlock& block) {
+    constexpr int kDeepest = 30;
+    if constexpr (!kIsQuantized) return 1;
+    const int before = exponent_;
+    exponent_ = uniform(block.value_exponent);
+    greatest_exponent_ = greater(greatest_exponent_, exponent_);
+    exponent_ = greater(exponent_, greatest_exponent_ - kDeepest);
+    return two_to_the(before - exponent_);
   }
 
-  /// Of all blocks. Unlike a block's own scale, it may be negative.
-  [[nodiscard]] float value_descale() const { return whole_.value; }
+  /// What takes the output to V's real values.
+  [[nodiscard]] float output_unit(const ForwardParams& params, const WorkItem& item) const {
+    if constexpr (kIsQuantized) return two_to_the(exponent_);
+    return has_keys_ ? descale(params.descales.v_descale, item) : 1;
+  }
 
  private:
   static constexpr bool kIsQuantized = kKeyType == DType::kInt8;
 
+  static float descale(const PerHeadView& view, const WorkItem& item) {
+    return view ? view.float32_at(item.sequence.index, item.kv_head) : 1;
+  }
+
+  PerRow<RowScale>& rows_;
   bool has_keys_;
-  BlockScale whole_;
-  const BlockScale* blocks_ = nullptr;
-  PerRow<RowScale> rows_;
+  float unit_ = 1;
+  int first_block_ = 0;
+  int exponent_ = kLeastValueExponent;
+  int greatest_exponent_ = kLeastValueExponent;
 };
 
 }  // namespace onepass::cuda

@@ -181,6 +181,11 @@ inline float maximum(float a, float b) {
   return a;
 }
 
+inline float maximum_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 inline float warp_maximum(float value) {
   unrolled<5>([&](int step) { value = maximum(value, from_lane_xor(value, 1 << step)); });
   return value;
@@ -231,6 +236,17 @@ unsigned narrow_pair(float first, float second) {
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   }
   return pair;
+}
+
+/// Four numbers, rounded and clamped to unsigned bytes, in one word. Hopper takes two at a time.
+inline unsigned round_byte_quad(float a, float b, float c, float d) {
+  unsigned quad;
+  asm("{ .reg .s32 a, b, c, d, high; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;"
+      "  cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4; cvt.pack.sat.u8.s32.b32 high, d, c, 0;"
+      "  cvt.pack.sat.u8.s32.b32 %0, b, a, high; }"
+      : "=r"(quad)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return quad;
 }
 
 /// Four float8 elements in one word.

@@ -190,12 +190,10 @@ struct BiasFragments {
 
 enum class RowsAre : bool { kQueries, kKeys };
 
-/// Dropout's draws for a thread's elements. They can be made while a product runs.
+/// Dropout's draws for a thread's elements.
 template <RowsAre kRows, int kColumns>
 class Draws {
  public:
-  Draws() = default;
-
   /// The warp's first row and first column are multiples of 16, and its rows are of one head.
   Draws(const DropoutStream& stream, int first_row, int first_column) : stream_(stream) {
     const int row = first_row + row_in_warp(0);
@@ -204,11 +202,6 @@ class Draws {
           first_column + Scores::first_column() + Scores::column_offset(slot_of(index));
       squares_[index] = kByQuery ? stream.square(row, column) : stream.square(column, row);
     });
-  }
-
-  /// Stops the compiler from putting the draws off until they are needed.
-  void pin() {
-    for (auto& [words] : squares_) asm volatile("" : "+r"(words[0]), "+r"(words[1]));
   }
 
   /// Calls `body(half, slot, is_kept)`.

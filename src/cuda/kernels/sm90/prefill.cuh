@@ -82,7 +82,6 @@ class PrefillLoop {
         start_scores(scores);
         accumulate_async(output_, probabilities, acquire(values_));
       });
-      draw();
       wait_for<1>(scores);
       const Correction correction = exponentiate(scores);
 
@@ -111,33 +110,37 @@ class PrefillLoop {
   /// As in sequence. The tensor cores' 8-bit sums keep only 14 bits, so each block's P·V starts
   /// from zero, in the registers that the scores have left, and is added to the output here.
   PerRow<float> attend_in_bytes() {
-    const ItemScales<kConfig.key_dtype> scales(params_, work_->item, work_->slabs[warpgroup_]);
-    BlockSoftmax softmax(params_.scores.to_bits);
+    ItemScales<kConfig.key_dtype> scales(params_, work_->item, work_->slabs[warpgroup_],
+                                         shared_.row_scales());
+    BlockSoftmax softmax(params_.scores);
     for (; block_ >= 0; --block_) {
       Accumulator<kKeys> scores;
       acquire_keys();
       turns_.take([&] { start_scores(scores); });
-      const BlockScale of_block = scales.of_block(first_key_of<kConfig>(work_->item, note_.block));
-      draw();
+      auto of_block = scales.of_block(params_, first_key_of<kConfig>(work_->item, note_.block));
       wait_for<0>(scores);
       release_keys();
 
-      PerRow<RowScale> of_rows = scales.of_rows(of_block);
+      PerRow<RowScale>& of_rows = of_block.rows;
       if constexpr (kConfig.key_dtype == DType::kInt8) from_integers(scores);
       if (kConfig.softcap || kConfig.alibi || kVariant.in_nats() || !softmax.can_apply(of_rows)) {
         apply_scales(scores, of_rows);
       }
       apply_options(scores);
-      const PerRow<float> correction = softmax.absorb(scores, of_rows, of_block.value);
+      const PerRow<float> of_weights = softmax.absorb(scores, of_rows);
+      const float of_values = scales.move_to(of_block);
+      const auto correction = per_row([&](int half) { return of_weights[half] * of_values; });
+      if constexpr (kVariant.dropout) {
+        Accumulator<8> sums =
+            multiply_bytes<8>(round_to_bytes(scores), kConfig.product_columns() - 8);
+        softmax.count(sums);
+      }
       end_block(scores);
-
-      Operand<kKeys / 2> probabilities = narrow_to_float8(scores);
-      add_values(probabilities, correction);
+      add_values(round_to_bytes(scores), correction, softmax);
     }
     const auto factor = close_softmax(softmax, params_, work_->item, work_->slabs[warpgroup_]);
-    return per_row([&](int half) {
-      return factor[half] * softmax.output_unit(half) * scales.value_descale();
-    });
+    const float unit = BlockSoftmax::kWeightUnit * scales.output_unit(params_, work_->item);
+    return per_row([&](int half) { return factor[half] * unit; });
   }
 
   /// Takes the narrowest form of the block that holds `width` keys.
@@ -215,23 +218,13 @@ class PrefillLoop {
     }
   }
 
-  /// Dropout's arithmetic hides under Q·K. The waits, which are long over, keep ptxas from moving
-  /// it among the products' instructions, or after them.
-  void draw() {
-    if constexpr (kVariant.dropout) {
-      keys_.acquire();
-      asm volatile("" : "+r"(note_.block));
-      draws_ = draws_for<kConfig, kKeys>(params_, dropout_, block_in_hand());
-      draws_.pin();
-      keys_.acquire();
-    }
-  }
-
   /// The probabilities are summed, and will not be made again.
   template <int kWidth>
   void end_block(Accumulator<kWidth>& probabilities) {
     release_bias();
-    if constexpr (kVariant.dropout) draws_.drop_from(probabilities);
+    if constexpr (kVariant.dropout) {
+      draws_for<kConfig, kWidth>(params_, dropout_, block_in_hand()).drop_from(probabilities);
+    }
   }
 
   void release_bias() {
@@ -286,7 +279,6 @@ class PrefillLoop {
     Accumulator<kWidth> scores;
     acquire_keys();
     turns_.take([&] { start_scores(scores); });
-    draw();
     wait_for<0>(scores);
     return scores;
   }
@@ -304,22 +296,34 @@ class PrefillLoop {
     finish_values();
   }
 
+  template <int kColumns>
+  Accumulator<kColumns> multiply_bytes(Operand<kKeys / 2> probabilities, int first_column) {
+    Accumulator<kColumns> product;
+    if (first_column == 0 || kVariant.dropout) values_.acquire();
+    pin(probabilities);
+    multiply_transposed_async(product, probabilities, values_.slot().from_row(first_column));
+    wait_for<0>(product);
+    return product;
+  }
+
   /// output = output * correction + P·V, for the columns from `kFirst` on.
   template <int kFirst = 0>
-  void add_values(Operand<kKeys / 2>& probabilities, const PerRow<float>& correction) {
-    constexpr int kColumns = lesser(kConfig.piece_columns(), kConfig.value_dim - kFirst);
-    constexpr bool kIsLast = kFirst + kColumns == kConfig.value_dim;
-    Accumulator<kColumns> piece;
-    if constexpr (kFirst == 0) values_.acquire();
-    pin(probabilities);
-    multiply_transposed_async(piece, probabilities, values_.slot().from_row(kFirst));
-    wait_for<0>(piece);
+  void add_values(const Operand<kKeys / 2>& probabilities, const PerRow<float>& correction,
+                  BlockSoftmax& softmax) {
+    constexpr int kColumns = kConfig.piece_from(kFirst);
+    constexpr bool kIsLast = kFirst + kColumns == kConfig.product_columns();
+    Accumulator<kColumns> piece = multiply_bytes<kColumns>(probabilities, kFirst);
     if constexpr (kIsLast) values_.release();
     piece.for_each([&](float x, int half, int slot) {
+      if (kFirst + 4 * slot >= kConfig.value_dim) return;
       float& sum = output_.at(half, kFirst / 4 + slot);
       sum = fused(sum, correction[half], x);
     });
-    if constexpr (!kIsLast) add_values<kFirst + kColumns>(probabilities, correction);
+    if constexpr (!kIsLast) {
+      add_values<kFirst + kColumns>(probabilities, correction, softmax);
+    } else if constexpr (!kVariant.dropout) {
+      softmax.count(piece);
+    }
   }
 
   void finish_values() {
@@ -351,7 +355,6 @@ class PrefillLoop {
   int block_ = 0;  ///< How many come after it.
   BlockNote note_{};
   SeenKeys<kKeys> seen_;
-  Draws<RowsAre::kQueries, kKeys> draws_;
 };
 
 }  // namespace onepass::cuda

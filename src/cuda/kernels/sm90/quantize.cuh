@@ -174,9 +174,12 @@ class Column {
   void round_values(int block, Rounders& team) const {
     const int key = block * kByteBlockKeys + row_in_block();
     const RowShare<kQuantize.value_dim> row(source(params_.from.v, key), params_.value_dim);
-    const float unit = block_maximum(row.largest(), team) * (1 / kLargestFloat8);
-    row.store_float8(target(params_.to.v, key), unit);
-    if (thread_index() == 0) params_.scales.of_blocks(sequence_, kv_head_)[block].value = unit;
+    const float least_unit = block_maximum(row.largest(), team) * (1 / kLargestFloat8);
+    const int exponent =
+        greater((__builtin_bit_cast(int, least_unit) >> 23) - 126, kLeastValueExponent);
+    row.store_float8(target(params_.to.v, key), two_to_the(exponent));
+    if (thread_index() == 0)
+      params_.scales.of_blocks(sequence_, kv_head_)[block].value_exponent = exponent;
   }
 
   [[nodiscard]] bool reads_block(int block) const {

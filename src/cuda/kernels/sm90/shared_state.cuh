@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/common/assignment.cuh"
+#include "cuda/kernels/common/block_softmax.cuh"
 #include "cuda/kernels/common/shared_tile.cuh"
 #include "cuda/kernels/common/sparse_blocks.cuh"
 #include "cuda/kernels/sm90/optional_ring.cuh"
@@ -26,10 +27,10 @@ struct SharedState {
   using QueryTile = SharedTile<kSlabRows, kConfig.query_units()>;
   using KeyTile = SharedTile<kConfig.key_rows, kConfig.key_units()>;
   using LoadedValues = SharedTile<kConfig.key_rows, kConfig.value_units()>;
-  /// In bytes, its rows are the columns of V.
-  using ValueTile = SharedTile<kConfig.in_bytes() ? 2 * kConfig.value_units() : kConfig.key_rows,
+  /// In bytes, its rows are the columns of V, and then 8 that sum the probabilities.
+  using ValueTile = SharedTile<kConfig.in_bytes() ? kConfig.product_columns() : kConfig.key_rows,
                                kConfig.in_bytes() ? kConfig.key_rows / 2 : kConfig.value_dim>;
-  using RawValues = OptionalRing<LoadedValues, kConfig.in_bytes() ? kKeySlots : 0>;
+  using RawValues = OptionalRing<LoadedValues, kConfig.raw_stages()>;
   using Biases = OptionalRing<SharedTile<kSlabRows, kConfig.key_rows>[kSlabs], kConfig.bias_stages>;
   /// Under a sparse mask: which block comes next.
   using Notes = OptionalRing<BlockNote, kVariant.sparse ? 8 : 0>;
@@ -44,6 +45,7 @@ struct SharedState {
   [[no_unique_address]] RawValues raw_value_tiles;
   [[no_unique_address]] Biases bias_tiles;
   QuadExchange<kConfig.store_words()> exchanges[kConsumerWarps];
+  PerRow<RowScale> row_scale_slots[kConfig.scaled_threads() + 1];
   Work assignment_slots[kAssignmentSlots];
   Notes note_slots;
 
@@ -67,6 +69,11 @@ struct SharedState {
   static auto& q_in(QueryTile& tile) { return tile.template columns<kConfig.key_units()>(0); }
   static auto& dout_in(QueryTile& tile) {
     return tile.template columns<kConfig.value_dim>(kConfig.dout_column());
+  }
+
+  /// The calling thread's own, in the fast mode.
+  PerRow<RowScale>& row_scales() {
+    return row_scale_slots[kConfig.scaled_threads() > 0 ? thread_index() - kWarpgroupThreads : 0];
   }
 
   /// The calling warp's own.
@@ -105,6 +112,13 @@ struct SharedState {
     if (const int row = loaded_rows + thread / 8; row < kSlabRows) {
       for (QueryTile& tile : query_tiles) {
         for (auto& panel : tile.chunks) panel[row][thread % 8] = {};
+      }
+    }
+    if constexpr (kConfig.in_bytes()) {
+      const int row = 2 * kConfig.value_units() + thread / 8;
+      for (ValueTile& tile : value_tiles) {
+        if (row >= kConfig.product_columns()) break;
+        for (unsigned& word : tile.chunks[0][row][thread % 8].word) word = BlockSoftmax::kQuarters;
       }
     }
     publish_to_async_units();

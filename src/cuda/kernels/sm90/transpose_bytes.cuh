@@ -7,17 +7,19 @@
 namespace onepass::cuda {
 
 /// One of `kWarps` warps moves its share of `from`, whose rows are keys, to `to`, whose rows are
-/// the columns of V. Each 16 keys end in the order that `narrow_to_float8` gives their weights.
+/// the columns of V. Each 16 keys end in the order that `round_to_bytes` gives their weights.
 ///
 /// `ldmatrix` transposes pairs of bytes. So a lane gets two neighbouring columns of four keys, and
 /// sorts them into one word for each column.
-template <int kWarps, int kKeys, int kUnits, int kColumns>
-void transpose_bytes(const SharedTile<kKeys, kUnits>& from, SharedTile<kColumns, kKeys / 2>& to,
+template <int kWarps, int kKeys, int kUnits, int kRows>
+void transpose_bytes(const SharedTile<kKeys, kUnits>& from, SharedTile<kRows, kKeys / 2>& to,
                      int warp) {
   constexpr int kRuns = kKeys / kWarpThreads / kWarps;  // Of 32 keys, for this warp.
-  constexpr int kChunks = kColumns / 16;
+  constexpr int kChunks = kUnits / 8;
   constexpr int kAtOnce = kChunks % 2 == 0 ? 2 : 1;
-  const unsigned lane = lane_index();
+  // Read afresh, so that what follows from it is not kept in registers between calls.
+  unsigned lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   const unsigned first_run = warp * kRuns;
 
   // Half of a matrix's rows take the odd column first, so that its stores meet no bank twice.
