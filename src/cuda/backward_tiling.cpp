@@ -77,11 +77,13 @@ class TypicalSequence {
 
 /// Keeps a column's items far enough apart not to wait, and near enough to find each other's tiles
 /// in the cache. The time between two tickets grows with an item's heads.
-KeyOrder order_for(const Call& call, int part_heads, int multiprocessors) {
+KeyOrder order_for(const Call& call, int part_heads, const Architecture& architecture,
+                   int multiprocessors) {
   const TypicalSequence typical(call);
   if (typical.banded()) return {};
   // The cache holds less than two steps of every multiprocessor's tiles, if they are this wide.
-  if (call.head_dim + call.value_dim > 384) {
+  // Elsewhere than on Hopper such items have half the keys, and would wait if they came nearer.
+  if (architecture.is_hopper() && call.head_dim + call.value_dim > 384) {
     return {.final_items = typical.skewed() ? multiprocessors : 0,
             .section_items = ceil_div(multiprocessors, 2 * part_heads)};
   }
@@ -235,8 +237,9 @@ KeyPlanner plan_backward(const Call& call, const BackwardConfig& config,
   const int parts = parts_of_group(call);
   // Without dQ no item waits, so those of one column go together, the first and longest first.
   const bool is_unordered = config.sums_dk && !config.sums_dq;
-  const KeyOrder order = is_unordered ? KeyOrder{.section_items = 1}
-                                      : order_for(call, call.batch.group / parts, multiprocessors);
+  const KeyOrder order =
+      is_unordered ? KeyOrder{.section_items = 1}
+                   : order_for(call, call.batch.group / parts, architecture, multiprocessors);
   return {call.batch, call.visibility, config.query_rows,
           parts,      order,           item_keys_of(config, architecture)};
 }

@@ -4,18 +4,21 @@
 
 #include "core/errors.hpp"
 #include "cuda/embedded_headers.hpp"
+#include "cuda/kernels/architectures.cuh"
 #include "cuda/nvrtc.hpp"
 
 namespace onepass::cuda {
 namespace {
 
 std::vector<std::string> options_for(const KernelSource& source) {
+  const bool is_hopper = source.architecture == architecture_of(90).name && source.imitated == 0;
   std::vector<std::string> options{
       "-arch=" + source.architecture,
       "-std=c++20",
       "-default-device",  // So that headers shared with the host need no annotations.
       "-Xptxas=-v",
-      "-Xptxas=--register-usage-level=10",
+      // The `mma.sync` loops have no registers to spare for a bold schedule.
+      concat("-Xptxas=--register-usage-level=", is_hopper ? 10 : 3),
   };
   if (source.imitated != 0) options.push_back(concat("-DONEPASS_CAPABILITY=", source.imitated));
   return options;

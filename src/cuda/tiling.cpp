@@ -107,7 +107,9 @@ int heads_in_tile(const Batch& batch) {
 class Workload {
  public:
   Workload(const Batch& batch, const Visibility& mask, int heads, int multiprocessors)
-      : multiprocessors_(multiprocessors), heads_(heads) {
+      : multiprocessors_(multiprocessors),
+        heads_(heads),
+        packed_(batch.queries.starts && batch.size > 1) {
     const int queries = greater(typical_tokens(batch, batch.queries), 1);
     const int keys = lesser(typical_tokens(batch, batch.keys), kMaxTokens / mask.world_size);
     const Sequence typical{.queries = {.length = queries},
@@ -132,8 +134,11 @@ class Workload {
     const int tile = lesser(config.slabs, slabs_in_column_);
     const double busiest = skewed_ ? std::max(share, 2.0 * tile) + tile / 4.0
                                    : share + (std::ceil(waves) - waves) * tile;
-    // A warp that has only one slab waits for shared memory.
-    if (!architecture.is_hopper()) return busiest * (config.slabs == 1 ? 1.15 : 1);
+    if (!architecture.is_hopper()) {
+      // A block's spare rows cost as much as the others, and one slab waits for shared memory.
+      const double spare = packed_ ? (config.slabs - 1) / 2.0 : slabs_in_column_ % config.slabs;
+      return busiest * (1 + spare / slabs_in_column_) * (config.slabs == 1 ? 1.15 : 1);
+    }
     // As measured: an item's start and end cost as much as some keys, and two warpgroups cannot
     // hide the exponentials of a small head.
     if (config.slabs == 4) return busiest * (keys_ + 60) * 1.02;
@@ -144,6 +149,7 @@ class Workload {
  private:
   int multiprocessors_;
   int heads_;
+  bool packed_;
   int keys_ = 0;  ///< That a typical query sees.
   bool skewed_ = false;
   int slabs_in_column_ = 0;

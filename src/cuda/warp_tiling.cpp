@@ -12,8 +12,8 @@ constexpr int kMostResidentBlocks = 4;
 int resident_blocks(const PrefillShape& shape, const LayerKind& layer,
                     const Architecture& architecture) {
   // Besides its matrices.
-  const bool is_plain = variant_config(layer).is_plain();
-  const int spare = 40 + (layer.alibi || shape.config.gather ? 16 : 0) + (is_plain ? 0 : 56);
+  int spare = layer.alibi || shape.config.gather ? 72 : 40;
+  if (!variant_config(layer).is_plain()) spare = 96;
   const int registers = shape.tile_registers() + spare;
   if (registers > kRegistersOfAThread + 1) return 0;
   int blocks = lesser(64 * 1024 / (shape.threads() * round_up(registers, 8)), kMostResidentBlocks);

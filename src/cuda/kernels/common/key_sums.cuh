@@ -22,14 +22,12 @@ class KeySums {
         item_(item),
         place_(params.planner.place_of_part(uniform(item.part))),
         token_(item.keys.begin + first_row),
-        rows_(params.planner.parts() > 1 ? uniform(item.sequence.keys.length - token_) : 0),
+        rows_(uniform(params.planner.parts() > 1 ? item.sequence.keys.length - token_ : 0)),
         columns_(columns) {}
 
   /// `terms_in_part` warps of each part pass the turn of these rows.
   void await_turn(int terms_in_part) const {
-    if (rows_ <= 0) return;
-    while (any_lane(!has_terms(counter(), terms_in_part * place_.earlier_terms))) {
-    }
+    if (rows_ > 0) await_terms(counter(), terms_in_part * place_.earlier_terms);
   }
 
   template <int kColumns>

@@ -19,6 +19,12 @@ inline bool has_terms(const unsigned* counter, int terms) {
   return counted >= terms;
 }
 
+/// A whole warp calls this.
+inline void await_terms(const unsigned* counter, int terms) {
+  while (any_lane(!has_terms(counter, terms))) {
+  }
+}
+
 /// Counts one term. A whole warp calls this, after it has written the term or has waited for the
 /// warps that did.
 inline void count_term(unsigned* counter) {

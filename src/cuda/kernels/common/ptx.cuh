@@ -73,6 +73,13 @@ inline int uniform(int value) {
 
 inline float uniform(float value) { return from_lane(value, 0); }
 
+/// The same kernel parameters, which the compiler then does not know to be the same. So it does not
+/// prepare what rare code needs of them before the loop around it, and keep that in registers.
+template <typename Params>
+const Params& afresh(const Params& params) {
+  return (&params)[uniform(0)];
+}
+
 inline float from_lane_xor(float value, int mask) {
   asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(value) : "r"(mask));
   return value;

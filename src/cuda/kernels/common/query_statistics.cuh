@@ -52,19 +52,29 @@ class PerQuery {
   Four numbers_[kQueries / 16][4];
 };
 
+/// Those of a step's first query, in global memory.
+struct StatisticsRows {
+  const float* lse;
+  const float* deltas;
+
+  static StatisticsRows of(const BackwardParams& params, const Span& span, const KeyStep& step) {
+    const int first = step.queries.begin;
+    return {params.lse.row<float>(span.batch, span.first_row + first, step.head),
+            params.deltas + params.query_sums.numbers.row(span, step.head, first)};
+  }
+};
+
 /// A step's LSE and deltas on their way to shared memory, dealt over a warp's lanes.
 template <int kQueries>
 class StepStatistics {
  public:
-  StepStatistics(const BackwardParams& params, const Span& span, const KeyStep& step) {
-    const int first = step.queries.begin + lane_index();
-    const float* lse = params.lse.row<float>(span.batch, span.first_row + first, step.head);
-    const float* deltas = params.deltas + params.query_sums.numbers.row(span, step.head, first);
+  StepStatistics(const BackwardParams& params, StatisticsRows rows, int queries) {
+    const float* lse = rows.lse + lane_index() * params.lse.token_stride;
     unrolled<kRounds>([&](int round) {
       const int offset = round * kWarpThreads;
-      const bool exists = first + offset < step.queries.end;
+      const bool exists = lane_index() + offset < queries;
       lse_[round] = exists ? lse[offset * params.lse.token_stride] : -kInfinity;
-      deltas_[round] = exists ? deltas[offset] : 0;
+      deltas_[round] = exists ? rows.deltas[lane_index() + offset] : 0;
     });
   }
 

@@ -76,8 +76,10 @@ class Softmax {
   template <int kKeys>
   [[nodiscard]] bool holds_for(Accumulator<kKeys>& scores) const {
     const PerRow<float> maxima = scores.partial_row_maxima();
-    const auto holds = per_row([&](int half) { return is_near(maxima[half], half, kSlackBits); });
-    return careful_blocks_ == 0 && holds[0] && holds[1];
+    const auto holds = per_row([&](int half) {
+      return is_near(maxima[half], half, kSlackBits) & magnitude(offsets()[half]) <= kOffsetLimit;
+    });
+    return holds[0] & holds[1];
   }
 
   /// The warp calls this unless they hold in all lanes. Returns what replaces `offsets()`.
@@ -90,10 +92,15 @@ class Softmax {
     return offset;
   }
 
+  /// Turns the 16 scores of one step of P·V into probabilities.
   template <int kKeys>
-  void count(Accumulator<kKeys>& scores, const PerRow<float>& offset) {
-    const PerRow<float> added = exponentiate(scores, offset);
-    unrolled<2>([&](int half) { sum_[half] += added[half]; });
+  void count(Accumulator<kKeys>& scores, const PerRow<float>& offset, int step) {
+    unrolled<8>([&](int index) {
+      const int half = index / 2 % 2;
+      float& x = scores.value[8 * step + index];
+      x = power_of_two(x * to_bits_ - offset[half]);
+      sum_[half] += x;
+    });
   }
 
   [[nodiscard]] PerRow<float> offsets() const {

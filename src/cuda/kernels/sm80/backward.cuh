@@ -25,7 +25,7 @@ namespace onepass::cuda {
 
 /// Each side loads the operands of its own first product. dV's side has time to spare, so its
 /// warps do a chore each.
-enum class Chore : char { kFindJobs, kLoadStatistics, kAwaitTurns, kPassTurns };
+enum class Chore : char { kPlan, kLoadStatistics, kAwaitTurns, kPassTurns };
 
 template <BackwardConfig kConfig, bool kSumsDv>
 class GradientLoop {
@@ -36,21 +36,21 @@ class GradientLoop {
 
   /// A job's loads start before the gradients of the job before it are written.
   void run() {
-    if (has(Chore::kPassTurns)) {
-      for (QueryTarget& target : shared_.targets) target.is_last = true;
-    }
 #pragma unroll 1
     for (unsigned count = 0;; ++count) {
       Job& job = shared_.jobs[count % 4];
-      if (has(Chore::kFindJobs)) find(job, /*is_first=*/count == 0);
+      const unsigned last_place = place_ - 1;
+      place_ = round_up<unsigned>(place_, StepPlans::kBatch);
+      if (has(Chore::kPlan)) find(job, /*is_first=*/count == 0);
       sync_block();
       const int steps = uniform(job.steps);
-      if (steps > 0) start_loads(job);
-      if (count > 0) finish(shared_.jobs[(count - 1) % 4]);
+      if (steps > 0) start_loads(job.item);
+      if (count > 0) finish(shared_.jobs[(count - 1) % 4], last_place);
       if (steps == Job::kNoMore) return;
 
       unrolled<kSlabs>([&](int slab) { sums_[slab] = {}; });
-      take_steps(job, steps);
+#pragma unroll 1
+      for (int taken = 0; taken < steps; ++taken, ++place_) take_step(job, taken, steps);
     }
   }
 
@@ -61,66 +61,47 @@ class GradientLoop {
   static constexpr int kLastWeights = GradientShape{kConfig}.given_weights() - 1;
   static constexpr DType kType = kConfig.dtype;
   using Side = Team<kWarpgroupThreads, kSumsDv ? 1 : 2>;
-  using Loader = RowLoader<kWarpgroupThreads>;
+  using Copy = DenseCopy<kWarpgroupThreads>;
   using Numbers = typename PerQuery<kQueries>::Held;
   using Scores = Accumulator<kQueries>[kSlabs];
   using Weights = Operand<kQueries>[kSlabs];
 
-  struct StepPlace {
-    int sweep = 0;
-    int step = 0;
-  };
-
-  void take_steps(const Job& job, int steps) {
-#pragma unroll 1
-    for (int left = steps - 1; left >= 0; --left) {
-      QueryTarget& target = shared_.targets[left % 2];
-      if constexpr (kSumsDv) {
-        sum_dv(job, target, shared_.targets[1 - left % 2]);
-      } else {
-        sum_dk(job);
-      }
-      if constexpr (kVariant.sparse) {
-        if (left > 0) follow_mask(job);
-      } else {
-        const bool ends_sweep = ++place_.step == job.sweep_steps;
-        place_ = {place_.sweep + (ends_sweep ? 1 : 0), ends_sweep ? 0 : place_.step};
-      }
-      const Loader next = loader_of(job.item);
-      sync_block();
-
-      if (left > 0) next.load(operands().of_queries, query_source());
-      if constexpr (!kSumsDv) QueryTerm<kConfig>(shared_, params_, target).deliver(warp_);
-    }
-  }
-
-  /// Moves to the next step that a sparse mask does not hide.
-  void follow_mask(const Job& job) {
-    if constexpr (kVariant.sparse) {
-      walk_.advance(params_.planner, params_.variant.sparsity.tiles, job.item);
-      place_ = {walk_.index() / job.sweep_steps, walk_.index() % job.sweep_steps};
-    }
-  }
-
-  [[nodiscard]] KeyStep step_of(const KeyItem& item) const {
-    return params_.planner.step(item, place_.sweep, place_.step);
-  }
+  [[nodiscard]] const StepPlan& plan() const { return shared_.plans[place_]; }
 
   [[nodiscard]] KeyRows rows_of(const Job& job, int slab) const {
-    const bool masked = any_lane(!job.slab_steps[slab].all.contains(place_.step));
-    return {job.item,    slab,   place_.sweep,
-            place_.step, masked, kVariant.sparse && walk_.is_partial()};
+    return {job.item,
+            slab,
+            plan().sweep,
+            plan().step,
+            any_lane(plan().masked[slab]),
+            kVariant.sparse && any_lane(plan().is_partial)};
   }
 
-  void sum_dv(const Job& job, QueryTarget& target, QueryTarget& last_target) {
-    bool has_turn = true;
+  void take_step(const Job& job, int taken, int steps) {
+    if constexpr (kSumsDv) {
+      sum_dv(job, taken);
+      // The ring's other batch is free once the turn of its last step has been passed.
+      const int next_batch = taken - 1 + StepPlans::kBatch;
+      if (taken % StepPlans::kBatch == 1 && next_batch < steps && has(Chore::kPlan)) {
+        shared_.plans.template fill<kConfig>(place_ - 1 + StepPlans::kBatch, afresh(params_), job,
+                                             next_batch, walk_);
+      }
+    } else {
+      sum_dk(job);
+    }
+    const Copy next = copy_for(shared_.plans[place_ + 1]);
+    sync_block();
+    if (taken + 1 < steps) next.start(operands().of_queries);
+    if constexpr (!kSumsDv)
+      QueryTerm<kConfig>(shared_, params_, plan().target).deliver(Side::warp());
+  }
+
+  void sum_dv(const Job& job, int taken) {
+    const QueryTarget& target = plan().target;
     if (has(Chore::kLoadStatistics)) {
-      StepStatistics<kQueries>(params_, job.item.sequence.queries, step_of(job.item))
-          .write_to(shared_);
+      StepStatistics<kQueries>(params_, plan().statistics, target.rows).write_to(shared_);
     } else if (has(Chore::kAwaitTurns)) {
-      const QueryTarget to = target_of<kConfig>(params_, job.item, step_of(job.item));
-      target = to;
-      has_turn = has_terms(to.counter, to.earlier_terms);
+      shared_.has_turn = has_terms(target.counter, target.earlier_terms) ? 1 : 0;
     }
 
     Scores scores;
@@ -130,9 +111,11 @@ class GradientLoop {
         [&](int slab) { probabilities[slab] = give_weights(scores[slab], rows_of(job, slab)); });
     sync_block();
 
-    pass_turn(last_target);
+    if (taken > 0) pass_turn(place_ - 1);
     accumulate_held<kType, kQueries>(sums_, probabilities, shared_.values_and_douts.of_queries);
-    while (any_lane(!has_turn)) has_turn = has_terms(target.counter, target.earlier_terms);
+    if (has(Chore::kAwaitTurns) && any_lane(shared_.has_turn == 0)) {
+      await_terms(target.counter, target.earlier_terms);
+    }
   }
 
   /// Gives the other side what dS needs, and returns the weights of dV.
@@ -163,7 +146,7 @@ class GradientLoop {
       differentiate<kConfig>(gradients[slab], Numbers(shared_.deltas),
                              shared_.weights[kLastWeights][slab].load(),
                              shared_.weights[0][slab].load(), kept, params_,
-                             {job.item, slab, place_.sweep, place_.step});
+                             {job.item, slab, plan().sweep, plan().step});
       dscores[slab] = narrow<kType>(gradients[slab]);
       shared_.dscores.store(slab * kSlabRows + first_row(), dscores[slab]);
     });
@@ -176,17 +159,14 @@ class GradientLoop {
     multiply_transposed<kType>(scores, operands().of_keys, first_row(), operands().of_queries);
   }
 
-  /// Lets the next item add to a step's dQ, unless that is done. The block has met since this
-  /// one's term was written.
-  void pass_turn(QueryTarget& target) {
-    if (!has(Chore::kPassTurns)) return;
-    if (!any_lane(target.is_last)) count_term(target.counter);
-    target.is_last = true;
+  /// Lets the next item add to a step's dQ. The block has met since this one's term was written.
+  void pass_turn(unsigned place) {
+    const QueryTarget& target = shared_.plans[place].target;
+    if (has(Chore::kPassTurns) && !any_lane(target.is_last)) count_term(target.counter);
   }
 
-  void finish(const Job& job) {
-    pass_turn(shared_.targets[0]);
-    if constexpr (kSumsDv) Side::sync();  // The next job's first step may take that target's place.
+  void finish(const Job& job, unsigned last_place) {
+    if (any_lane(job.steps > 0)) pass_turn(last_place);
     unrolled<kSlabs>([&](int slab) {
       const KeySums rows(params_, job.item, slab * kSlabRows + first_row(),
                          kConfig.head_dim + kConfig.value_dim);
@@ -203,34 +183,30 @@ class GradientLoop {
 
   /// For one warp.
   void find(Job& job, bool is_first) {
-    Schedule<BackwardParams, RunWindow&> schedule(params_, shared_.runs);
+    const BackwardParams& params = afresh(params_);
+    Schedule<BackwardParams, RunWindow&> schedule(params, shared_.runs);
     is_first ? schedule.start() : schedule.draw();
-    if (schedule.seek()) {
-      describe(job, schedule.item(), params_);
-    } else {
+    if (!schedule.seek()) {
       job.steps = Job::kNoMore;
+      return;
     }
+    describe(job, schedule.item(), params);
+    walk_ = {};
+    if (any_lane(job.steps > 0))
+      shared_.plans.template fill<kConfig>(place_, params, job, 0, walk_);
   }
 
-  void start_loads(const Job& job) {
-    const KeyItem& item = job.item;
+  void start_loads(const KeyItem& item) {
     const CacheRows& source = kSumsDv ? params_.rows.k : params_.rows.v;
     const Span& span = item.sequence.keys;
-    Loader(source, span, item.kv_head, {item.keys.begin, span.length})
-        .load(operands().of_keys, source);
-    place_ = {};
-    walk_ = {};
-    follow_mask(job);
-    loader_of(item).load(operands().of_queries, query_source());
+    const Range tokens{.begin = item.keys.begin, .end = span.length};
+    Copy(source, DenseRows::of(source, span, item.kv_head, tokens)).start(operands().of_keys);
+    copy_for(plan()).start(operands().of_queries);
   }
 
-  [[nodiscard]] Loader loader_of(const KeyItem& item) const {
-    const KeyStep step = step_of(item);
-    return {query_source(), item.sequence.queries, step.head, step.queries};
-  }
-
-  [[nodiscard]] const CacheRows& query_source() const {
-    return kSumsDv ? params_.rows.q : params_.rows.dout;
+  [[nodiscard]] Copy copy_for(const StepPlan& step) const {
+    return kSumsDv ? Copy(params_.rows.q, {step.queries, step.target.rows})
+                   : Copy(params_.rows.dout, {step.douts, step.target.rows});
   }
 
   auto& operands() {
@@ -241,18 +217,19 @@ class GradientLoop {
     }
   }
 
-  [[nodiscard]] bool has(Chore chore) const { return kSumsDv && warp_ == static_cast<int>(chore); }
+  [[nodiscard]] bool has(Chore chore) const {
+    return kSumsDv && any_lane(Side::rank() == static_cast<int>(chore) * kWarpThreads);
+  }
 
   /// The warp's first row in each slab of keys.
   static int first_row() { return Side::rank() / kWarpThreads * kWarpRows; }
 
   Shared& shared_;
   const BackwardParams& params_;
-  int warp_ = Side::warp();
   DropoutStream dropout_ = first_dropout_stream(params_.variant);
 
   StepWalk walk_;
-  StepPlace place_;
+  unsigned place_ = 0;  ///< Of the step in hand, in the ring of plans.
   Accumulator<kColumns> sums_[kSlabs]{};
 };
 

@@ -44,10 +44,11 @@ class QueryTerm {
   void deliver(int first_tile, int first_column) const {
     const bool is_first = any_lane(to_.earlier_terms == 0);
     const bool is_last = any_lane(to_.is_last);
+    const int rows = uniform(to_.rows);
+    float* const first_sum = to_.sum;
     const auto first_row = [&](int tile) { return (first_tile + tile) * kWarpRows; };
     const auto sum = [&](int tile) {
-      return PartialSum(to_.sum + first_row(tile) * kConfig.head_dim,
-                        uniform(to_.rows) - first_row(tile));
+      return PartialSum(first_sum + first_row(tile) * kConfig.head_dim, rows - first_row(tile));
     };
 
     Accumulator<kWidth> dq[kTiles]{};
@@ -64,7 +65,7 @@ class QueryTerm {
       store_rows<kConfig.dtype>(dq[tile], params_.scales.scale, exchange,
                                 {.first_row = to_.dq + first_column,
                                  .row_stride = params_.dq.view.token_stride,
-                                 .rows = to_.rows,
+                                 .rows = rows,
                                  .columns = lesser(params_.dq.dim - first_column, kWidth)},
                                 first_row(tile) + row_in_warp(0));
     });

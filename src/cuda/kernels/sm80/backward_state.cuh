@@ -1,9 +1,9 @@
 // The shared memory of the backward kernel of every GPU but Hopper.
 #pragma once
 
-#include "cuda/kernels/common/key_jobs.cuh"
 #include "cuda/kernels/common/schedule.cuh"
 #include "cuda/kernels/common/weights.cuh"
+#include "cuda/kernels/sm80/backward_steps.cuh"
 #include "cuda/kernels/sm80/shapes.cuh"
 
 namespace onepass::cuda {
@@ -75,7 +75,8 @@ struct GradientState {
   TransposedScores<kKeys, kQueries> dscores;
   PerQuery<kQueries> lse;  ///< +inf for a query that is absent or has no key.
   PerQuery<kQueries> deltas;
-  QueryTarget targets[2];  ///< Of even and odd steps.
+  StepPlans plans;
+  int has_turn;  ///< The step's earlier terms were in when it began.
   /// The job in hand, the next, and the last, whose gradients slower warps may still be storing.
   Job jobs[4];
   RunWindow runs[kWarpThreads];

@@ -22,20 +22,12 @@ class WarpPrefill {
   WarpPrefill(typename Feed::Shared& shared, const ForwardParams& params)
       : shared_(shared), params_(params), feed_(shared, params) {}
 
+  /// An item's loads start before the output of the item before it is stored.
   void run() {
 #pragma unroll 1
     for (feed_.start(); feed_.blocks() > 0; feed_.advance()) {
-      unrolled<kSlabs>([&](int slab) {
-        outputs_[slab] = {};
-        softmaxes_[slab] = Softmax(params_.scores.to_bits);
-      });
-      unmasked_ = feed_.unmasked_blocks();
-      const int keys = feed_.keys();
-#pragma unroll 1
-      for (int later = feed_.blocks() - 1; later >= 0; --later) {
-        note_ = feed_.await_keys(later);
-        attend<kKeys>(keys - later * kKeys, later);
-      }
+      attend_to_item();
+      feed_.load_next_item();
       unrolled<kSlabs>([&](int slab) { store(slab); });
     }
   }
@@ -45,16 +37,36 @@ class WarpPrefill {
   static constexpr int kSlabs = Feed::kWarpSlabs;
   static constexpr DType kType = kConfig.dtype;
 
-  /// Takes the narrowest form of the block that holds `keys` keys.
-  template <int kWidth>
-  void attend(int keys, int later) {
-    if constexpr (kWidth > kStepDepth && kVariant.is_plain()) {
-      if (keys <= kWidth / 2) return attend<kWidth / 2>(keys, later);
+  /// Only the block that is visited first may be narrow.
+  void attend_to_item() {
+    feed_.begin_item();
+    unrolled<kSlabs>([&](int slab) {
+      outputs_[slab] = {};
+      softmaxes_[slab] = Softmax(params_.scores.to_bits);
+    });
+    int later = feed_.blocks() - 1;
+    if constexpr (kVariant.is_plain()) {
+      if (!feed_.has_over(kKeys / 2, later)) {
+        note_ = feed_.await_keys(later);
+        feed_.has_over(kStepDepth, later) ? attend<kKeys / 2>(later) : attend<kStepDepth>(later);
+        --later;
+      }
     }
+#pragma unroll 1
+    for (; later >= 0; --later) {
+      feed_.near_end(later);
+      note_ = feed_.await_keys(later);
+      attend<kKeys>(later);
+    }
+  }
+
+  template <int kWidth>
+  void attend(int later) {
+    masked_ = kWidth < kKeys || feed_.is_masked(note_.block);
     Accumulator<kWidth> scores[kSlabs];
     multiply_transposed<kType>(scores, shared_.queries, Feed::first_row(), shared_.keys);
     unrolled<kSlabs>([&](int slab) {
-      const SlabBlock at = block_of<kWidth>(slab);
+      const SlabBlock at = block_of(slab);
       finish_scores<kConfig>(scores[slab], params_, at, BiasElements{params_.variant.bias},
                              seen_in<kConfig, kWidth>(params_, at));
     });
@@ -72,25 +84,29 @@ class WarpPrefill {
     feed_.await_values(later);
 
     // With no branch from here on, ptxas puts the exponentials between the products' instructions.
-    Operand<kWidth> probabilities[kSlabs];
-    unrolled<kSlabs>([&](int slab) {
-      softmaxes_[slab].count(scores[slab], offsets[slab]);
-      if constexpr (kVariant.dropout) {
-        draws_for<kConfig, kWidth>(params_, dropout_, block_of<kWidth>(slab))
-            .drop_from(scores[slab]);
-      }
-      probabilities[slab] = narrow<kType>(scores[slab]);
-    });
-    accumulate_held<kType, kWidth>(outputs_, probabilities, shared_.values);
+    const auto count = [&](int slab, int step) {
+      softmaxes_[slab].count(scores[slab], offsets[slab], step);
+    };
+    if constexpr (kVariant.dropout) {
+      unrolled<kSlabs>([&](int slab) {
+        unrolled<kWidth / kStepDepth>([&](int step) { count(slab, step); });
+        draws_for<kConfig, kWidth>(params_, dropout_, block_of(slab)).drop_from(scores[slab]);
+      });
+    }
+    const auto probabilities = [&](int slab, int step) {
+      if constexpr (!kVariant.dropout) count(slab, step);
+      return narrow<kType>(reinterpret_cast<Accumulator<kStepDepth>&>(scores[slab].value[8 * step]))
+          .step[0];
+    };
+    accumulate<kType, kWidth>(outputs_, probabilities, shared_.values);
   }
 
-  template <int kWidth>
   [[nodiscard]] SlabBlock block_of(int index) const {
     const Slab& slab = feed_.slab(index);
     return {.item = feed_.item(),
             .slab = slab,
             .block = note_.block,
-            .masked = kWidth < kKeys || !unmasked_.contains(note_.block),
+            .masked = masked_,
             .coverage = note_.coverage_at(kVariant.sparse ? uniform(slab.queries.begin) : 0)};
   }
 
@@ -108,7 +124,7 @@ class WarpPrefill {
   DropoutStream dropout_ = first_dropout_stream(params_.variant);
 
   BlockNote note_{};
-  Range unmasked_;
+  bool masked_ = false;
   Accumulator<kConfig.value_dim> outputs_[kSlabs];
   Softmax softmaxes_[2]{Softmax(params_.scores.to_bits), Softmax(params_.scores.to_bits)};
 };

@@ -5,7 +5,8 @@
 #include "cuda/kernels/common/assignment.cuh"
 #include "cuda/kernels/common/schedule.cuh"
 #include "cuda/kernels/common/sparse_blocks.cuh"
-#include "cuda/kernels/sm80/block_loader.cuh"
+#include "cuda/kernels/sm80/rows.cuh"
+#include "cuda/kernels/sm80/shapes.cuh"
 
 namespace onepass::cuda {
 
@@ -17,6 +18,9 @@ class PrefillFeed {
   static constexpr int kWarpSlabs = PrefillShape{kConfig}.warp_slabs();
 
   struct Work : Assignment<kConfig.slabs> {
+    DenseRows keys;  ///< From the start of block 0.
+    DenseRows values;
+    int next_slot;
     SparseBand<kConfig.key_rows> band;  ///< Under a sparse mask.
   };
 
@@ -29,67 +33,81 @@ class PrefillFeed {
     RunWindow runs[kWarpThreads];
   };
 
-  PrefillFeed(Shared& shared, const ForwardParams& params)
-      : shared_(shared), params_(params), schedule_(params, shared.runs) {}
+  PrefillFeed(Shared& shared, const ForwardParams& params) : shared_(shared), params_(params) {}
 
   /// The warp's first row in the tile of queries. Its next slab's rows are 64 further on.
   static int first_row() { return thread_index() / kWarpThreads * kWarpRows; }
 
-  /// Of the item in hand. 0 if none is left.
-  [[nodiscard]] int blocks() const { return uniform(work().blocks); }
   [[nodiscard]] const WorkItem& item() const { return work().item; }
   [[nodiscard]] const Slab& slab(int index) const { return slab_of(work(), index); }
 
-  /// From the start of block 0.
-  [[nodiscard]] int keys() const {
-    return uniform(item().keys.end - first_key_of<kConfig>(item(), 0));
+  /// Whether a block has more than `count` keys.
+  [[nodiscard]] bool has_over(int count, int block) const {
+    return any_lane(work().keys.count - block * kConfig.key_rows > count);
   }
 
-  /// Of all the warp's slabs.
-  [[nodiscard]] Range unmasked_blocks() const {
-    const Range& first = slab(0).unmasked_blocks;
-    const Range& last = slab(kWarpSlabs - 1).unmasked_blocks;
-    return {uniform(greater(first.begin, last.begin)), uniform(lesser(first.end, last.end))};
+  /// Whether `Visibility` hides any of a block from one of the warp's slabs.
+  [[nodiscard]] bool is_masked(int block) const {
+    const Range first = slab(0).unmasked_blocks;
+    const Range last = slab(kWarpSlabs - 1).unmasked_blocks;
+    return any_lane(greater(first.begin, last.begin) > block |
+                    block >= lesser(first.end, last.end));
   }
+
+  /// Of the item in hand. 0 if none is left.
+  [[nodiscard]] int blocks() const { return uniform(work().blocks); }
 
   void start() {
-    if (is_finder()) {
-      schedule_.start();
-      find_next();
-    }
+    if (is_finder()) find(0, /*is_first=*/true);
     sync_block();
-    load_next_item();
-    advance();
+    load_item(work());
   }
 
   void advance() { slot_ = next_slot(); }
 
+  /// A short item finds the next one at once, while its own first tiles are on their way.
+  void begin_item() {
+    if (is_finder() && blocks() <= kShortBlocks) find(next_slot(), /*is_first=*/false);
+  }
+
+  /// After a long item, one that was drawn sooner could wait while other multiprocessors run dry.
+  void near_end(int later) {
+    if (later == 1 && is_finder() && blocks() > kShortBlocks) find(next_slot(), /*is_first=*/false);
+  }
+
   /// Waits for the next block's K, and starts to load its V.
   BlockNote await_keys(int later) {
-    if (later <= kDrawAheadBlocks && is_finder()) {
-      if (later == kDrawAheadBlocks) schedule_.draw();
-      if (later == lesser(blocks(), kDrawAheadBlocks) - 1) find_next();
-    }
     const BlockNote note = coming(later);
-    if (later > 0) look_ahead(work(), later - 1);
+    const auto copy = coming_copy(params_.v.rows, work().values, item(), later);
     finish_copies();
     sync_block();
-    loader_.load_values(shared_.values, params_, item(), note.block, coming(later - 1).block);
+    copy.start(shared_.values);
+    if (later > 0) look_ahead(work(), later - 1);
     return note;
   }
 
-  /// Waits for the block's V, and starts to load the next K, which may be the next item's.
+  /// Waits for the block's V, and starts to load the next K.
   void await_values(int later) {
+    // After the last block it writes zeros, so that no branch parts the copy from P·V.
+    const DenseRows rows{work().keys.first, later > 0 ? work().keys.count : -kMaxTokens};
+    const auto copy = coming_copy(params_.k.rows, rows, item(), later - 1);
     finish_copies();
     sync_block();
-    if (later > 0) {
-      loader_.load_keys(shared_.keys, params_, item(), coming(later - 1).block);
-    } else {
-      load_next_item();
-    }
+    if (!kConfig.gather || later > 0) copy.start(shared_.keys);
+  }
+
+  /// Starts to load the next item's Q and first K, once the last block's V has been waited for.
+  void load_next_item() {
+    finish_copies();  // Or those zeros could land on the new K.
+    load_item(shared_.works[next_slot()]);
   }
 
  private:
+  static constexpr int kThreads = PrefillShape{kConfig}.threads();
+  static constexpr int kWarpKeys = kConfig.key_rows * kWarpThreads / kThreads;
+  static constexpr int kShortBlocks = 4;
+  using Gathered = GatheredCopy<kWarpKeys>;
+
   static bool is_finder() { return any_lane(thread_index() == 0); }
 
   static const Slab& slab_of(const Work& work, int index) {
@@ -97,13 +115,18 @@ class PrefillFeed {
   }
 
   [[nodiscard]] const Work& work() const { return shared_.works[slot_]; }
-  [[nodiscard]] int next_slot() const { return slot_ == 2 ? 0 : slot_ + 1; }
+  [[nodiscard]] int next_slot() const { return uniform(work().next_slot); }
 
-  /// Under a sparse mask, every warp walks through the band's tiles, one block ahead.
+  /// Every warp reads a sparse mask's tiles, and the page table, one block ahead.
   void look_ahead(const Work& work, int later) {
     if constexpr (kVariant.sparse) {
       const BlockNote note = work.band.next(cursor_, later);
       coming_ = {uniform(note.block), uniform(note.coverages)};
+    }
+    if constexpr (kConfig.gather) {
+      const int row = Gathered::first_row() + lane_index() % kWarpKeys;
+      coming_key_ = {params_.planner.batch.pages, work.item.sequence.keys, work.item.keys,
+                     first_key_of<kConfig>(work.item, coming(later).block) + row};
     }
   }
 
@@ -111,33 +134,47 @@ class PrefillFeed {
     return kVariant.sparse ? coming_ : BlockNote{.block = later};
   }
 
+  [[nodiscard]] auto coming_copy(const CacheRows& source, const DenseRows& rows,
+                                 const WorkItem& item, int later) const {
+    if constexpr (kConfig.gather) {
+      return Gathered{source, coming_key_.row_in<char>(params_.planner.batch.pages, source.bytes,
+                                                       item.kv_head)};
+    } else {
+      return DenseCopy<kThreads>(source, rows, coming(later).block * kConfig.key_rows);
+    }
+  }
+
   /// For one warp.
-  void find_next() {
-    Work& next = shared_.works[next_slot()];
-    if (!schedule_.seek()) {
+  void find(int slot, bool is_first) {
+    const ForwardParams& params = afresh(params_);
+    Schedule<ForwardParams, RunWindow&> schedule(params, shared_.runs);
+    is_first ? schedule.start() : schedule.draw();
+    Work& next = shared_.works[slot];
+    next.next_slot = slot == 2 ? 0 : slot + 1;
+    if (!schedule.seek()) {
       next.blocks = 0;
-      schedule_.finish();
+      schedule.finish();
       return;
     }
-    WorkItem item = schedule_.item();
-    const auto blocks = blocks_of<kConfig>(item, params_);
+    WorkItem item = schedule.item();
+    const auto blocks = blocks_of<kConfig>(item, params);
+    const Range tokens{.begin = first_key_of<kConfig>(item, 0), .end = item.keys.end};
+    next.keys = DenseRows::of(params.k.rows, item.sequence.keys, item.kv_head, tokens);
+    next.values = DenseRows::of(params.v.rows, item.sequence.keys, item.kv_head, tokens);
     next.item = item;
     next.blocks = blocks.count();
     if constexpr (kVariant.sparse) next.band = blocks;
-    if (any_lane(blocks.count() <= kDrawAheadBlocks)) schedule_.draw();
     sync_warp();
     unsigned first_slab = 0;
-    divide_among_slabs<kConfig>(next, params_.planner, first_slab);
+    divide_among_slabs<kConfig>(next, params.planner, first_slab);
   }
 
-  void load_next_item() {
-    const Work& next = shared_.works[next_slot()];
+  void load_item(const Work& next) {
     const int later = uniform(next.blocks) - 1;
     if (later < 0) return;
     look_ahead(next, later);
-    loader_ = {params_, next.item, coming(later).block};
     load_queries(next);
-    loader_.load_keys(shared_.keys, params_, next.item, coming(later).block);
+    coming_copy(params_.k.rows, next.keys, next.item, later).start(shared_.keys);
   }
 
   /// Each warp loads its own rows. Spare ones take part in its votes, so they must be zeros.
@@ -158,11 +195,10 @@ class PrefillFeed {
 
   Shared& shared_;
   const ForwardParams& params_;
-  Schedule<ForwardParams, RunWindow&> schedule_;  ///< Only the first warp's is used.
-  BlockLoader<kConfig> loader_;
   int slot_ = 0;
   BandCursor cursor_;
   BlockNote coming_{};
+  KeyPlace coming_key_;  ///< This lane's, if the rows are gathered.
 };
 
 }  // namespace onepass::cuda

@@ -5,36 +5,45 @@
 
 namespace onepass::cuda {
 
-/// One thread's part in copying rows of a dense tensor to a tile, among `kThreads`. Making it takes
-/// far longer than using it, so make it ahead of the barrier that frees the tile.
+/// Neighbouring rows of a dense tensor.
+struct alignas(16) DenseRows {
+  const char* first;
+  int count;
+
+  static DenseRows of(const CacheRows& source, const Span& span, int head, Range tokens) {
+    return {source.bytes.row<char>(span.batch, span.first_row + tokens.begin, head),
+            tokens.end - tokens.begin};
+  }
+};
+
+/// One thread's part in a copy of rows to a tile, among `kThreads`. Make it ahead of the barrier
+/// that frees the tile, so that the copy starts at once.
 template <int kThreads>
-class RowLoader {
+class DenseCopy {
  public:
-  RowLoader() = default;
+  /// Of the rows from the `first`th on.
+  DenseCopy(const CacheRows& source, DenseRows rows, int first = 0)
+      : source_(source),
+        from_(rows.first + (first + row()) * source.bytes.token_stride + 16 * chunk()),
+        rows_(rows.count - first - row()) {}
 
-  RowLoader(const CacheRows& source, const Span& span, int head, Range tokens)
-      : from_(source.bytes.row<char>(span.batch, span.first_row + tokens.begin + row(), head) +
-              16 * chunk()),
-        rows_(tokens.end - tokens.begin - row()) {}
-
-  /// Starts the copy of the tokens from the `first`th on. Rows past the last, and bytes past a
-  /// row's end, become zeros and are not read.
+  /// Rows past the last, and bytes past a row's end, become zeros and are not read.
   template <int kRows, int kColumns>
-  void load(SharedTile<kRows, kColumns>& tile, const CacheRows& source, int first = 0) const {
+  void start(SharedTile<kRows, kColumns>& tile) const {
     using Tile = SharedTile<kRows, kColumns>;
     constexpr int kPassRows = kThreads / 8;
     constexpr int kLastPanel = Tile::kPanels - 1;
     static_assert(kRows % kPassRows == 0);
     const unsigned to = shared_address(&tile.chunk_at(row(), chunk()));
-    const bool in_last_panel = kLastPanel * kPanelRowBytes + 16 * chunk() < source.row_bytes;
-    const char* from = from_ + first * source.bytes.token_stride;
+    const bool in_last_panel = kLastPanel * kPanelRowBytes + 16 * chunk() < source_.row_bytes;
+    const char* from = from_;
     unrolled<kRows / kPassRows>([&](int pass) {
       unrolled<Tile::kPanels>([&](int panel) {
         copy_async<16>(to + panel * Tile::kPanelBytes + pass * kPassRows * kPanelRowBytes,
                        from + panel * kPanelRowBytes,
-                       pass * kPassRows < rows_ - first && (panel < kLastPanel || in_last_panel));
+                       pass * kPassRows < rows_ && (panel < kLastPanel || in_last_panel));
       });
-      from += kPassRows * source.bytes.token_stride;
+      from += kPassRows * source_.bytes.token_stride;
     });
   }
 
@@ -42,8 +51,23 @@ class RowLoader {
   static int row() { return thread_index() % kThreads / 8; }
   static int chunk() { return thread_index() % 8; }
 
-  const char* from_ = nullptr;
-  int rows_ = 0;
+  const CacheRows& source_;
+  const char* from_;
+  int rows_;
+};
+
+/// The same for rows that lie anywhere. Each warp takes `kRows`, whose addresses its lanes hold.
+template <int kRows>
+struct GatheredCopy {
+  const CacheRows& source;
+  const char* own_row;
+
+  static int first_row() { return thread_index() / kWarpThreads * kRows; }
+
+  template <typename Tile>
+  void start(Tile& tile) const {
+    gather_rows<true, kRows>(tile, first_row(), own_row, 0, source);
+  }
 };
 
 /// Regroups accumulator columns for wide stores, as Hopper's `QuadExchange` does. It takes shuffles

@@ -56,11 +56,11 @@ struct GradientShape {
   }
 
   [[nodiscard]] constexpr int shared_bytes() const {
-    constexpr int kBookkeeping = 3 * 1024;  // Statistics and jobs.
+    const int bookkeeping = (config.query_rows > 32 ? 4 : 3) * 1024;  // Statistics, jobs, plans.
     const int rows = item_keys() + config.query_rows;
     const int weights = 2 * item_keys() * config.query_rows;
     return tile_bytes(rows, config.head_dim) + tile_bytes(rows, config.value_dim) +
-           (given_weights() + 1) * weights + kBookkeeping;
+           (given_weights() + 1) * weights + bookkeeping;
   }
 };
 

@@ -62,7 +62,8 @@ void load_steps(BackwardState<kConfig>& shared, const BackwardParams& params) {
       if (steps > kDrawAheadSteps && taken == steps - kDrawAheadSteps) shared.job_wanted.arrive();
       walk.advance(params.planner, params.variant.sparsity.tiles, job.item);
       const KeyStep step = params.planner.step(item, walk.index());
-      const StepStatistics<kRows> statistics(params, item.sequence.queries, step);
+      const StepStatistics<kRows> statistics(
+          params, StatisticsRows::of(params, item.sequence.queries, step), step.queries.size());
       const Box box{item.sequence.queries, step.head, step.queries, kRows};
 
       kConfig.swaps_tiles() ? douts.await_empty() : queries.await_empty();
