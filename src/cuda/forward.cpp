@@ -180,7 +180,7 @@ class Forward {
         .q = is_hopper ? encode_tensor_map(q, query_box) : TensorMap{},
         .query_rows = rows_of(q),
         .k = source(quantized_ ? quantized_->k : tensors_.k.aligned),
-        .v = source(quantized_ ? quantized_->v : tensors_.v.aligned),
+        .v = quantized_ ? CacheSource{} : source(tensors_.v.aligned),
         .out = tensors_.out.aligned.view,
         .lse = call_.lse,
         .planner = planner,

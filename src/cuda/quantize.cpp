@@ -65,7 +65,6 @@ Quantized::Quantized(const Call& call, const LayerKind& layer, std::uintptr_t wo
   };
   q = tensor(batch.queries, batch.heads, config_.head_dim);
   k = tensor(batch.keys, kv_heads, config_.head_dim);
-  v = tensor(batch.keys, kv_heads, config_.value_dim);
   scales.query_blocks = numbers_of(batch.queries, batch.size, batch.heads);
   scales.key_blocks = numbers_of(batch.keys, batch.size, 2 * kv_heads);
   const auto take_array = [&]<typename T>(T*& array, Offset count) {
@@ -73,6 +72,8 @@ Quantized::Quantized(const Call& call, const LayerKind& layer, std::uintptr_t wo
   };
   take_array(scales.rows, Offset{batch.heads} * scales.query_blocks.count * kByteBlockKeys);
   take_array(scales.blocks, Offset{kv_heads} * scales.key_blocks.count);
+  scales.value_block_bytes = config_.value_dim * kByteBlockKeys;
+  take_array(scales.values, Offset{kv_heads} * scales.key_blocks.count * scales.value_block_bytes);
   take_array(centres_, Offset{batch.size} * kv_heads * config_.head_dim);
 }
 
@@ -83,15 +84,22 @@ void Quantized::fill(Gpu& gpu, const Staging& from, int min_tokens, CUstream str
                         .head_dim = from.k.aligned.dim,
                         .value_dim = from.v.aligned.dim,
                         .from = {from.q.aligned.view, from.k.aligned.view, from.v.aligned.view},
-                        .to = {q.view, k.view, v.view},
+                        .q = q.view,
+                        .k = k.view,
                         .centres = centres_,
                         .scales = scales};
   CUfunction kernel =
       gpu.kernel(key_from('Q', fields_of(config_)), [&] { return source_of(config_); });
+  const int shared_bytes =
+      tile_bytes(kByteBlockKeys, config_.value_dim / 2) + scales.value_block_bytes;
   const auto run_step = [&](QuantizeStep step, int blocks) {
     params.step = step;
     if (blocks > 0) {
-      gpu.launch(kernel, {.blocks = blocks, .threads = kQuantizeThreads, .stream = stream},
+      gpu.launch(kernel,
+                 {.blocks = blocks,
+                  .threads = kQuantizeThreads,
+                  .shared_bytes = shared_bytes,
+                  .stream = stream},
                  &params);
     }
   };

@@ -31,8 +31,7 @@ class Quantized {
   Batch batch;  ///< The call's, but its keys are those of the copies.
   HeadsTensor q;
   HeadsTensor k;
-  HeadsTensor v;
-  QuantizedScales scales;
+  QuantizedBlocks scales;
 
  private:
   const Call& call_;

@@ -36,12 +36,15 @@ struct BlockNumbers {
   }
 };
 
-/// Scales that the fast mode's first pass writes, by head and then by block.
-struct QuantizedScales {
+/// The scales, and the blocks of V, that the fast mode's first pass writes, by head and then by
+/// block.
+struct QuantizedBlocks {
   BlockNumbers query_blocks;
   BlockNumbers key_blocks;
   RowScale* rows = nullptr;
   BlockScale* blocks = nullptr;
+  char* values = nullptr;
+  int value_block_bytes = 0;
 
   [[nodiscard]] constexpr RowScale& of_row(const Sequence& sequence, int head, int query) const {
     const Offset block =
@@ -49,9 +52,14 @@ struct QuantizedScales {
     return rows[block * kByteBlockKeys + query];
   }
 
-  [[nodiscard]] constexpr BlockScale* of_blocks(const Sequence& sequence, int kv_head) const {
-    return blocks + Offset{kv_head} * key_blocks.count +
-           key_blocks.first_of(sequence.index, sequence.keys);
+  [[nodiscard]] constexpr int first_block(const Sequence& sequence, int kv_head) const {
+    return kv_head * key_blocks.count + key_blocks.first_of(sequence.index, sequence.keys);
+  }
+
+  [[nodiscard]] constexpr char* values_of(const Sequence& sequence, int kv_head,
+                                          unsigned key) const {
+    return values +
+           (Offset{first_block(sequence, kv_head)} + key / kByteBlockKeys) * value_block_bytes;
   }
 };
 
@@ -81,9 +89,10 @@ struct QuantizeParams {
   int head_dim = 0;    ///< Of `from`: multiples of 8.
   int value_dim = 0;
   Tensors from;
-  Tensors to;                ///< Sequence `i`'s keys are in entry `i`, unless they are packed.
+  HeadsView q;
+  HeadsView k;               ///< Sequence `i`'s keys are in entry `i`, unless they are packed.
   float* centres = nullptr;  ///< (batch, KV heads, the configuration's head size).
-  QuantizedScales scales;
+  QuantizedBlocks scales;
 };
 
 }  // namespace onepass::cuda

@@ -73,8 +73,9 @@ struct ForwardConfig {
     return key_dtype == DType::kInt8 ? slabs * kWarpgroupThreads : 0;
   }
 
-  /// In bytes: blocks of V that wait to be transposed.
-  [[nodiscard]] constexpr int raw_stages() const { return in_bytes() ? key_stages - 1 : 0; }
+  /// Blocks of a float8 V that wait to be transposed. The fast mode's first pass does that itself.
+  [[nodiscard]] constexpr bool transposes() const { return key_dtype == DType::kFloat8; }
+  [[nodiscard]] constexpr int raw_stages() const { return transposes() ? key_stages - 1 : 0; }
 
   [[nodiscard]] constexpr int threads() const { return (slabs + 1) * kWarpgroupThreads; }
 

@@ -62,7 +62,7 @@ struct ForwardParams {
   /// wait for it, but its blocks start only as multiprocessors fall free.
   bool runs_beside = false;
   Scales descales;  ///< Of float8 tensors.
-  QuantizedScales quantized;
+  QuantizedBlocks quantized;
   VariantParams variant;
   TensorMap bias;  ///< If it comes in tiles.
   DqParams dq_pass;

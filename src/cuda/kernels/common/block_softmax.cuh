@@ -35,8 +35,8 @@ class BlockSoftmax {
   /// probabilities, not yet rounded. Returns what the output so far must be multiplied by. A row's
   /// bits depend on no other row.
   template <int kKeys>
-  PerRow<float> absorb(Accumulator<kKeys>& products, const PerRow<RowScale>& scales) {
-    PerRow<float> largest = products.row_maxima(maximum_or_nan);  // A NaN would round to 0.
+  PerRow<float> absorb(Accumulator<kKeys>& products, PerRow<float> largest,
+                       const PerRow<RowScale>& scales) {
     PerRow<float> correction;
     PerRow<float> slope;
     PerRow<float> peak_byte;
@@ -100,6 +100,21 @@ class BlockSoftmax {
 template <int kKeys>
 void from_integers(Accumulator<kKeys>& products) {
   products.for_each([](float& x, int, int) { x = static_cast<float>(__builtin_bit_cast(int, x)); });
+}
+
+/// Likewise. Hopper takes the largest of three integers in one instruction.
+template <int kKeys>
+PerRow<float> integer_row_maxima(Accumulator<kKeys>& products) {
+  return per_row([&](int half) {
+    const auto at = [&](int slot) { return __builtin_bit_cast(int, products.at(half, slot)); };
+    int largest[2] = {at(0), at(0)};
+    unrolled<kKeys / 8>([&](int pair) {
+      asm("{ .reg .s32 a; max.s32 a, %0, %1; max.s32 %0, a, %2; }"
+          : "+r"(largest[pair % 2])
+          : "r"(at(2 * pair)), "r"(at(2 * pair + 1)));
+    });
+    return quad_maximum(static_cast<float>(greater(largest[0], largest[1])));
+  });
 }
 
 /// Turns products into scores, which leaves nothing for `scales` to do.

@@ -18,8 +18,7 @@ class ItemScales {
     has_keys_ = uniform(static_cast<int>(has_keys)) != 0;
     if (!has_keys_) return;
     if constexpr (kIsQuantized) {
-      first_block_ = uniform(static_cast<int>(params.quantized.of_blocks(sequence, item.kv_head) -
-                                              params.quantized.blocks));
+      first_block_ = uniform(params.quantized.first_block(sequence, item.kv_head));
       rows_ = per_row([&](int half) {
         const Row row = real_row_of(params, item, slab, half);
         return params.quantized.of_row(sequence, row.head, row.query);

@@ -16,12 +16,14 @@ void produce(SharedState<kConfig>& shared, const ForwardParams& params, int warp
     find_items(shared, params);
   } else if (warp == 1) {
     load_queries(shared, params);
-  } else if constexpr (kConfig.in_bytes()) {
+  } else if constexpr (kConfig.transposes()) {
     if (warp == 3) return transpose_values(shared);
     load_blocks(shared, params, &shared.item_wanted, Feed(shared.keys(), params.k),
                 Feed(shared.raw_values(), params.v));
   } else if (warp == 2) {
     load_blocks(shared, params, &shared.item_wanted, Feed(shared.keys(), params.k));
+  } else if constexpr (kConfig.in_bytes()) {
+    load_quantized_values(shared, params);
   } else {
     load_blocks(shared, params, nullptr, Feed(shared.values(), params.v));
   }

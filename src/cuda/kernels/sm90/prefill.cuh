@@ -42,7 +42,7 @@ class PrefillLoop {
       item_ = work.item;
       slab_.queries = {uniform(slab.queries.begin), slab.queries.end};
     }
-    turns_.enable(uniform(work.in_turns) != 0);
+    turns_.enable(!kConfig.in_bytes() && uniform(work.in_turns) != 0);
 
     // The last blocks may be hidden from this slab, and all are if it has no rows.
 #pragma unroll 1
@@ -116,18 +116,13 @@ class PrefillLoop {
     for (; block_ >= 0; --block_) {
       Accumulator<kKeys> scores;
       acquire_keys();
-      turns_.take([&] { start_scores(scores); });
+      start_scores(scores);
       auto of_block = scales.of_block(params_, first_key_of<kConfig>(work_->item, note_.block));
       wait_for<0>(scores);
       release_keys();
 
-      PerRow<RowScale>& of_rows = of_block.rows;
-      if constexpr (kConfig.key_dtype == DType::kInt8) from_integers(scores);
-      if (kConfig.softcap || kConfig.alibi || kVariant.in_nats() || !softmax.can_apply(of_rows)) {
-        apply_scales(scores, of_rows);
-      }
-      apply_options(scores);
-      const PerRow<float> of_weights = softmax.absorb(scores, of_rows);
+      const PerRow<float> largest = find_largest(scores, of_block.rows, softmax);
+      const PerRow<float> of_weights = softmax.absorb(scores, largest, of_block.rows);
       const float of_values = scales.move_to(of_block);
       const auto correction = per_row([&](int half) { return of_weights[half] * of_values; });
       if constexpr (kVariant.dropout) {
@@ -141,6 +136,24 @@ class PrefillLoop {
     const auto factor = close_softmax(softmax, params_, work_->item, work_->slabs[warpgroup_]);
     const float unit = BlockSoftmax::kWeightUnit * scales.output_unit(params_, work_->item);
     return per_row([&](int half) { return factor[half] * unit; });
+  }
+
+  /// Applies to a block of 8-bit products what the softmax cannot, and returns its rows' maxima.
+  PerRow<float> find_largest(Accumulator<kKeys>& products, PerRow<RowScale>& scales,
+                             const BlockSoftmax& softmax) {
+    constexpr bool kHasOptions = kConfig.softcap || kConfig.alibi || kVariant.in_nats();
+    const bool needs_scales = kHasOptions || !softmax.can_apply(scales);
+    if constexpr (kConfig.key_dtype == DType::kInt8) {
+      if (!needs_scales && !kVariant.sparse && unmasked_.contains(note_.block)) {
+        const PerRow<float> largest = integer_row_maxima(products);
+        from_integers(products);
+        return largest;
+      }
+      from_integers(products);
+    }
+    if (needs_scales) apply_scales(products, scales);
+    apply_options(products);
+    return products.row_maxima(maximum_or_nan);  // A NaN's byte would be 0.
   }
 
   /// Takes the narrowest form of the block that holds `width` keys.

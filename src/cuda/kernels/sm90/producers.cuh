@@ -1,5 +1,5 @@
 // The four warps that feed the consumers. One finds work items, and three load their Q, K and V.
-// In bytes, one loads both K and V, and the other two transpose V.
+// With float8, one loads both K and V, and the other two transpose V.
 // Each runs as far ahead as its ring allows, across the ends of items.
 #pragma once
 
@@ -26,19 +26,21 @@ struct Box {
   Range columns{.end = kMaxTokens};
 };
 
+template <typename Tile>
+void fill_with_zeros(Tile& tile, Barrier& filled) {
+  tile.clear();
+  publish_to_async_units();
+  sync_warp();
+  filled.arrive();
+}
+
 /// Starts the copy engine on `box`, and tells `filled` to expect `rows` rows. `encode_tensor_map`
 /// explains the coordinates.
 template <typename Tile>
 void load_async(Tile& tile, Barrier& filled, const TensorMap& map, const Box& box, int rows) {
   const int count = uniform(lesser(box.tokens.size(), box.max_tokens));
-  if (count == 0) {
-    // For a box wholly outside its tensor, the copy engine would touch the tensor map's base.
-    tile.clear();
-    publish_to_async_units();
-    sync_warp();
-    filled.arrive();
-    return;
-  }
+  // For a box wholly outside its tensor, the copy engine would touch the tensor map's base.
+  if (count == 0) return fill_with_zeros(tile, filled);
   const int end = box.span.first_row + box.tokens.begin + count;
   const int batch = box.span.batch;
   if (!elected()) return;
@@ -216,7 +218,7 @@ void load_queries(SharedState<kConfig>& shared, const ForwardParams& params) {
       tiles.advance();
     }
     if constexpr (kConfig.bias_stages > 0) load_biases<kConfig>(params, work, notes, biases);
-    if constexpr (kConfig.in_bytes()) transposer.run(uniform(work.blocks));
+    if constexpr (kConfig.transposes()) transposer.run(uniform(work.blocks));
   });
 }
 
@@ -268,6 +270,35 @@ void load_blocks(SharedState<kConfig>& shared, const ForwardParams& params, Barr
         (feeds.gather(rows, item.kv_head), ...);
       } else {
         (feeds.load({item.sequence.keys, item.kv_head, tokens, kRows}), ...);
+      }
+    }
+  });
+}
+
+/// The fast mode's first pass has left each block of V as it must lie in shared memory.
+template <ForwardConfig kConfig>
+void load_quantized_values(SharedState<kConfig>& shared, const ForwardParams& params) {
+  using Columns = SharedTile<2 * kConfig.value_units(), kConfig.key_rows / 2>;
+  auto tiles = shared.values();
+  auto notes = shared.notes();
+  wait_for_inputs(params);
+  for_each_assignment(shared, [&](const auto& work) {
+    const WorkItem& item = work.item;
+#pragma unroll 1
+    for (int later = uniform(work.blocks) - 1; later >= 0; --later, tiles.advance()) {
+      const int key = first_key_of<kConfig>(item, shared.take_note(notes, later).block);
+      Barrier& filled = tiles.reserve();
+      auto& columns = reinterpret_cast<Columns&>(tiles.slot());
+      if (uniform(item.keys.size()) == 0) {
+        fill_with_zeros(columns, filled);
+      } else if (elected()) {
+        filled.arrive_expecting(sizeof(columns));
+        asm volatile(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+            "[%3];" ::"r"(shared_address(&columns)),
+            "l"(params.quantized.values_of(item.sequence, item.kv_head, key)), "n"(sizeof(columns)),
+            "r"(filled.address())
+            : "memory");
       }
     }
   });

@@ -1,5 +1,5 @@
 // The fast mode's first pass, in two launches: one finds a centre for each sequence's keys, and one
-// rounds Q and K to int8, and V to float8. It is bound by memory.
+// rounds Q and K to int8, and V to float8, which it also transposes. It is bound by memory.
 //
 // With a centre c and a rotation H, q · k = Hq · H(k - c) + q · c. Centring takes away what all
 // keys share, and the rotation spreads outliers over the row, so both leave less to round.
@@ -12,6 +12,7 @@
 #include "cuda/kernels/common/narrow_types.cuh"
 #include "cuda/kernels/common/team.cuh"
 #include "cuda/kernels/common/widen.cuh"
+#include "cuda/kernels/sm90/transpose_bytes.cuh"
 
 namespace onepass::cuda {
 
@@ -91,14 +92,17 @@ struct RowShare {
     });
   }
 
-  void store_float8(char* row, float unit) const {
+  template <typename Tile>
+  void store_float8(Tile& tile, float unit) const {
     const float factor = inverse_of(unit);
     unrolled<kValues / 8>([&](int run) {
       const auto four = [&](int first) {
         const float* x = &value[8 * run + first];
         return narrow_float8_quad(x[0] * factor, x[1] * factor, x[2] * factor, x[3] * factor);
       };
-      store_global(row + column_of(8 * run), Words<2>{four(0), four(4)}, row != nullptr);
+      const int column = column_of(8 * run);
+      reinterpret_cast<Words<2>*>(&tile.chunk_at(row_in_block(), column / 16))[column / 8 % 2] = {
+          four(0), four(4)};
     });
   }
 
@@ -114,6 +118,11 @@ inline float block_maximum(float value, Rounders& team) {
   team.gather(warp_maximum(value), [&](int, float part) { value = maximum(value, part); });
   return value;
 }
+
+struct ValueTiles {
+  SharedTile<kByteBlockKeys, kQuantize.value_dim / 2> by_keys;
+  SharedTile<kQuantize.value_dim, kByteBlockKeys / 2> by_columns;
+};
 
 /// One KV head of one sequence.
 class Column {
@@ -157,7 +166,7 @@ class Column {
     shift += from_lane_xor(shift, 2);
     row.rotate();
     const float unit = quad_maximum(row.largest()) * (1 / kLargestInt8);
-    row.store_int8(exists ? params_.to.q.row<char>(span.batch, token, head) : nullptr, unit);
+    row.store_int8(exists ? params_.q.row<char>(span.batch, token, head) : nullptr, unit);
     if (exists) params_.scales.of_row(sequence_, head, query) = {unit / kQuantize.head_dim, shift};
   }
 
@@ -167,8 +176,8 @@ class Column {
     if (keys_.contains(key)) row.zip(centre(), [](float& x, float centre) { x -= centre; });
     row.rotate();
     const float unit = block_maximum(row.largest(), team) * (1 / kLargestInt8);
-    row.store_int8(target(params_.to.k, key), unit);
-    if (thread_index() == 0) params_.scales.of_blocks(sequence_, kv_head_)[block].key = unit;
+    row.store_int8(target(key), unit);
+    if (thread_index() == 0) scale_of(block).key = unit;
   }
 
   void round_values(int block, Rounders& team) const {
@@ -177,9 +186,20 @@ class Column {
     const float least_unit = block_maximum(row.largest(), team) * (1 / kLargestFloat8);
     const int exponent =
         greater((__builtin_bit_cast(int, least_unit) >> 23) - 126, kLeastValueExponent);
-    row.store_float8(target(params_.to.v, key), two_to_the(exponent));
-    if (thread_index() == 0)
-      params_.scales.of_blocks(sequence_, kv_head_)[block].value_exponent = exponent;
+    if (thread_index() == 0) scale_of(block).value_exponent = exponent;
+
+    extern __shared__ ValueTiles value_tiles[];
+    auto& [by_keys, by_columns] = value_tiles[0];
+    row.store_float8(by_keys, two_to_the(exponent));
+    team.sync();
+    if (Rounders::warp() < kWarpgroupWarps)
+      transpose_bytes<kWarpgroupWarps>(by_keys, by_columns, Rounders::warp());
+    team.sync();
+    auto* to = reinterpret_cast<Words<4>*>(
+        params_.scales.values_of(sequence_, kv_head_, block * kByteBlockKeys));
+    for (int chunk = thread_index(); chunk < 8 * kQuantize.value_dim; chunk += kQuantizeThreads) {
+      to[chunk] = by_columns.chunks[0][chunk / 8][chunk % 8];
+    }
   }
 
   [[nodiscard]] bool reads_block(int block) const {
@@ -192,6 +212,10 @@ class Column {
     return params_.centres + column * kQuantize.head_dim;
   }
 
+  [[nodiscard]] BlockScale& scale_of(int block) const {
+    return params_.scales.blocks[params_.scales.first_block(sequence_, kv_head_) + block];
+  }
+
   /// Null for a key that no query sees, which may hold anything.
   [[nodiscard]] const unsigned short* source(const HeadsView& view, int key) const {
     if (!keys_.contains(key)) return nullptr;
@@ -200,10 +224,10 @@ class Column {
     return view.row<unsigned short>(slot.entry, slot.token, kv_head_);
   }
 
-  [[nodiscard]] char* target(const HeadsView& view, int key) const {
+  [[nodiscard]] char* target(int key) const {
     if (key >= keys_.end) return nullptr;
-    return view.row<char>(params_.batch.keys.starts ? 0 : sequence_.index,
-                          sequence_.keys.first_row + key, kv_head_);
+    return params_.k.row<char>(params_.batch.keys.starts ? 0 : sequence_.index,
+                               sequence_.keys.first_row + key, kv_head_);
   }
 
   const QuantizeParams& params_;

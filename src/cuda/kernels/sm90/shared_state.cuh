@@ -17,7 +17,7 @@ struct SharedState {
   static constexpr int kSlabs = kConfig.slabs;
   static constexpr int kConsumerWarps = kSlabs * kWarpgroupWarps;
   static constexpr int kLoaderWarps = 3;
-  static constexpr int kTransposingWarps = 2;  ///< In bytes, two of the loaders do that.
+  static constexpr int kTransposingWarps = 2;  ///< With float8, two of the loaders do that.
   static constexpr int kQuerySlots = kConfig.query_stages * kSlabs;
   static constexpr int kKeySlots = kConfig.key_stages;
   /// One being worked on, one for each block in flight, and one being looked up.
@@ -101,10 +101,10 @@ struct SharedState {
       query_barriers.init(kWarpgroupWarps, kConfig.sums_dq ? 2 : 1);
       constexpr int kLoadArrivals = kConfig.gather ? kWarpThreads : 1;
       key_barriers.init(kConsumerWarps, kLoadArrivals);
-      value_barriers.init(kConsumerWarps, kConfig.in_bytes() ? kTransposingWarps : kLoadArrivals);
+      value_barriers.init(kConsumerWarps, kConfig.transposes() ? kTransposingWarps : kLoadArrivals);
       raw_value_barriers.init(kTransposingWarps, kLoadArrivals);
       bias_barriers.init(kConsumerWarps, kSlabs);
-      note_barriers.init(kConsumerWarps + (kConfig.in_bytes() ? 1 : 2) + (kHasBiasTiles ? 1 : 0));
+      note_barriers.init(kConsumerWarps + (kConfig.transposes() ? 1 : 2) + (kHasBiasTiles ? 1 : 0));
       item_wanted.init(1);
     }
 
