@@ -7,6 +7,7 @@
 
 #include "core/errors.hpp"
 #include "cuda/kernel_text.hpp"
+#include "cuda/kernels/forward_config.cuh"
 
 namespace onepass::cuda {
 namespace {

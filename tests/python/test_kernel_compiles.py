@@ -71,6 +71,9 @@ SPREAD = [
     layer("bfloat16", 128, bias_dtype="bfloat16"),
     layer("float16", 256, softcap=True, **FLOAT8),
     layer("bfloat16", 256, quantize=True),
+    layer("bfloat16", 128, quantize=True),
+    layer("bfloat16", 128, dropout=True),
+    layer("bfloat16", 128, mask="blocks"),
 ]
 
 

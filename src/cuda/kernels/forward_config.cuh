@@ -70,7 +70,7 @@ struct ForwardConfig {
 
   /// Those that keep their rows' scales in shared memory.
   [[nodiscard]] constexpr int scaled_threads() const {
-    return key_dtype == DType::kInt8 ? slabs * kWarpgroupThreads : 0;
+    return in_bytes() ? slabs * kWarpgroupThreads : 0;
   }
 
   /// Blocks of a float8 V that wait to be transposed. The fast mode's first pass does that itself.

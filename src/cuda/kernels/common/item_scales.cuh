@@ -16,6 +16,7 @@ class ItemScales {
     const Sequence& sequence = item.sequence;
     const bool has_keys = !item.keys.empty() && slab.queries.begin < sequence.queries.length;
     has_keys_ = uniform(static_cast<int>(has_keys)) != 0;
+    rows_ = {};
     if (!has_keys_) return;
     if constexpr (kIsQuantized) {
       first_block_ = uniform(params.quantized.first_block(sequence, item.kv_head));
@@ -25,7 +26,8 @@ class ItemScales {
       });
     } else {
       const Scales& given = params.descales;
-      unit_ = uniform(descale(given.q_descale, item) * descale(given.k_descale, item));
+      const float unit = descale(given.q_descale, item) * descale(given.k_descale, item);
+      rows_ = {{{.unit = unit}, {.unit = unit}}};
     }
   }
 
@@ -36,7 +38,7 @@ class ItemScales {
 
   /// In the fast mode, `first_key` is a multiple of `kByteBlockKeys`.
   [[nodiscard]] OfBlock of_block(const ForwardParams& params, unsigned first_key) const {
-    if (!kIsQuantized || !has_keys_) return {.rows = {{{.unit = unit_}, {.unit = unit_}}}};
+    if (!kIsQuantized || !has_keys_) return {.rows = rows_};
     const BlockScale block = params.quantized.blocks[first_block_ + first_key / kByteBlockKeys];
     const PerRow<RowScale> rows = rows_;
     return {
@@ -59,7 +61,7 @@ class ItemScales {
   /// What takes the output to V's real values.
   [[nodiscard]] float output_unit(const ForwardParams& params, const WorkItem& item) const {
     if constexpr (kIsQuantized) return two_to_the(exponent_);
-    return has_keys_ ? descale(params.descales.v_descale, item) : 1;
+    return item.keys.empty() ? 1 : descale(params.descales.v_descale, item);
   }
 
  private:
@@ -71,7 +73,6 @@ class ItemScales {
 
   PerRow<RowScale>& rows_;
   bool has_keys_;
-  float unit_ = 1;
   int first_block_ = 0;
   int exponent_ = kLeastValueExponent;
   int greatest_exponent_ = kLeastValueExponent;

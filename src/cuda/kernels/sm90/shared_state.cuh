@@ -45,7 +45,7 @@ struct SharedState {
   [[no_unique_address]] RawValues raw_value_tiles;
   [[no_unique_address]] Biases bias_tiles;
   QuadExchange<kConfig.store_words()> exchanges[kConsumerWarps];
-  PerRow<RowScale> row_scale_slots[kConfig.scaled_threads() + 1];
+  PerRow<RowScale> row_scale_slots[greater(kConfig.scaled_threads(), 1)];
   Work assignment_slots[kAssignmentSlots];
   Notes note_slots;
 
@@ -71,10 +71,8 @@ struct SharedState {
     return tile.template columns<kConfig.value_dim>(kConfig.dout_column());
   }
 
-  /// The calling thread's own, in the fast mode.
-  PerRow<RowScale>& row_scales() {
-    return row_scale_slots[kConfig.scaled_threads() > 0 ? thread_index() - kWarpgroupThreads : 0];
-  }
+  /// The calling thread's own, in bytes.
+  PerRow<RowScale>& row_scales() { return row_scale_slots[thread_index() - kWarpgroupThreads]; }
 
   /// The calling warp's own.
   auto& exchange() { return exchanges[thread_index() / kWarpThreads - kWarpgroupWarps]; }
