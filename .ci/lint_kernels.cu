@@ -26,10 +26,10 @@ constexpr DecodeConfig kDecode{.head_dim = 128, .value_dim = 128, .alibi = true,
 #elif ONEPASS_LINTED == 2
 constexpr DecodeConfig kDecode{
     .head_dim = 64, .value_dim = 512, .latent = true, .wide = true, .key_rows = 64, .stages = 2};
-#elif ONEPASS_LINTED == 4
+#elif ONEPASS_LINTED >= 4
 constexpr BackwardConfig kBackward{
     .head_dim = 80, .value_dim = 80, .softcap = true, .alibi = true, .query_stages = 2};
-constexpr DeltaConfig kDelta;
+inline constexpr DeltaConfig kDelta;
 #endif
 
 inline constexpr bool kRowsAreAligned = true;
@@ -50,6 +50,9 @@ void wgmma(float (&results)[kResults], const Left& left, unsigned long long righ
 #include "cuda/kernels/deltas.cuh"
 #include "cuda/kernels/sinks.cuh"
 #include "cuda/kernels/sm90/backward/kernel.cuh"
+#elif ONEPASS_LINTED == 5
+#include "cuda/kernels/sm80/backward.cuh"
+#include "cuda/kernels/sm80/forward.cuh"
 #else
 #include "cuda/kernels/copy.cuh"
 #include "cuda/kernels/merge.cuh"

@@ -69,9 +69,10 @@ struct Sample {
   KeyPlanner planner{
       call.batch,
       call.visibility,
-      random.pick({64, 128}),
+      random.pick({16, 64, 128}),
       parts,
-      {.final_items = random.between(0, 12), .section_items = random.pick({0, 0, 1, 7})}};
+      {.final_items = random.between(0, 12), .section_items = random.pick({0, 0, 1, 7})},
+      random.pick({kItemKeys / 2, kItemKeys})};
   std::vector<KeyItem> items;  ///< In the order of their tickets.
 };
 

@@ -22,7 +22,7 @@ for dtype, head_dim, value_dim, options in json.loads(sys.argv[1]):
     layers.append(onepass.LayerKind(onepass.DType[dtype], head_dim, value_dim, **options))
     layers[-1].backward = True
 kernels = []
-onepass.warm("sm_90a", layers, lambda k: kernels.append((k.name, k.was_cached, k.compiler_log)))
+onepass.warm(sys.argv[2], layers, lambda k: kernels.append((k.name, k.was_cached, k.compiler_log)))
 print(json.dumps(kernels))
 """
 
@@ -90,9 +90,9 @@ def nvrtc_of_wheel(major):
     return pytest.skip(f"{wheel} is not installed")
 
 
-def warm(layers, cache, nvrtc):
+def warm(layers, cache, nvrtc, architecture="sm_90a"):
     result = subprocess.run(
-        [sys.executable, "-c", WARM, json.dumps(layers)],
+        [sys.executable, "-c", WARM, json.dumps(layers), architecture],
         env={**os.environ, "ONEPASS_CACHE_DIR": str(cache), "ONEPASS_NVRTC": str(nvrtc)},
         capture_output=True,
         text=True,
@@ -125,6 +125,27 @@ def test_kernels_stay_in_registers_and_keep_wgmma_asynchronous(major, layer, tmp
     is_trainable = head_dim <= 256 and not options.keys() & {"paged", "cache_dtype", "quantize"}
     assert any(name.startswith("backward") for name, _, _ in kernels) == is_trainable
     assert {name: faults for name, _, log in kernels if (faults := faults_in(log))} == {}
+
+
+# Cards with the same shared memory get the same tiles, so they share the layers among them.
+LAYERS_BY_ARCHITECTURE = {
+    "sm_80": [layer("bfloat16", 128), layer("bfloat16", 64)],
+    "sm_86": [layer("bfloat16", 128), layer("bfloat16", 128, paged=True, **FLOAT8)],
+    "sm_89": [layer("bfloat16", 128, paged=True), layer("bfloat16", 64, 512, latent=True)],
+    "sm_90a": [SMALL],
+    "sm_100": [layer("bfloat16", 64)],
+    "sm_120": [layer("bfloat16", 128), layer("bfloat16", 256)],
+}
+
+
+@pytest.mark.parametrize(("architecture", "layers"), LAYERS_BY_ARCHITECTURE.items())
+def test_each_architecture_gets_its_own_kernels_without_spills(architecture, layers, tmp_path):
+    kernels = warm(layers, tmp_path, nvrtc_of_wheel(13), architecture)
+    assert {name: faults for name, _, log in kernels if (faults := faults_in(log))} == {}
+    assert all(f"for '{architecture}'" in log for _, _, log in kernels)
+    # An entry holds the text that the host wrote, which is the only place for this instruction.
+    has_wgmma = any(b"wgmma.mma_async" in entry.read_bytes() for entry in tmp_path.iterdir())
+    assert has_wgmma == (architecture == "sm_90a")
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 import onepass
 from onepass import DType, LayerKind
 from onepass._cli.devices import usable_devices
@@ -86,9 +88,12 @@ def _warm(architecture: str, layers: list[LayerKind]) -> None:
     def report(kernel: WarmedKernel) -> None:
         cached.append(kernel.was_cached)
         outcome = "cached" if kernel.was_cached else f"compiled in {kernel.seconds:.1f} s"
-        print(f"[{len(cached)}/{kernel.total}] {kernel.name}: {outcome}", flush=True)
+        bar.total = kernel.total
+        bar.update()
+        bar.write(f"[{len(cached)}/{kernel.total}] {kernel.name}: {outcome}")
 
-    onepass.warm(architecture, layers, report)
+    with tqdm(desc=architecture, unit="kernel", leave=False, disable=None) as bar:
+        onepass.warm(architecture, layers, report)
     print(f"{architecture}: {cached.count(False)} compiled, {cached.count(True)} already cached")
 
 

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "conformance/fixture.hpp"
+#include "cuda/architecture.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/disk_cache.hpp"
 #include "mock_driver.hpp"
@@ -33,6 +34,8 @@ class MockGpu : public WithEmptyCache {
  protected:
   void TearDown() override {
     mock::settings() = {};
+    unsetenv("ONEPASS_IMITATE");
+    unsetenv("ONEPASS_NO_COMPILE");
     WithEmptyCache::TearDown();
   }
 };
@@ -45,6 +48,42 @@ TEST_F(MockGpu, OtherArchitecturesAreRefusedByName) {
   EXPECT_EQ(info.unavailable, "");
   EXPECT_NE(info.devices.at(mock::kTuringGpu).unavailable, "");
   EXPECT_EQ(info.devices.at(1).architecture, "sm_90a");
+}
+
+TEST_F(MockGpu, ImitatesOnlyWhatItCanRun) {
+  setenv("ONEPASS_IMITATE", "sm_86", 1);
+  EXPECT_EQ(unused_gpu().architecture().shared_bytes(), 99 * 1024);
+  for (const char* name : {"sm_80", "sm_89", "sm_90a"}) {
+    setenv("ONEPASS_IMITATE", name, 1);
+    EXPECT_THAT([] { return architecture_to_run(architecture_of(86)); },
+                throws(ErrorCode::kInvalidArgument, "that sm_86 lacks"));
+  }
+  setenv("ONEPASS_IMITATE", "ampere", 1);
+  EXPECT_THAT([] { unused_gpu(); }, throws(ErrorCode::kInvalidArgument, "sm_80, sm_86"));
+}
+
+TEST_F(MockGpu, AfterWarmNothingIsCompiled) {
+  const auto attend = [](int queries) {
+    conformance::Fixture fixture({.queries = conformance::dense(1, queries),
+                                  .keys = conformance::cached({9000}),
+                                  .dtype = DType::kBFloat16});
+    for (Tensor* tensor : conformance::Fixture::tensors_of(fixture.problem)) {
+      tensor->device = {.kind = DeviceKind::kCuda, .index = mock::kAmpereGpu};
+    }
+    std::vector<std::byte> workspace(workspace_bytes(fixture.problem));
+    CUstream_st stream;
+    attention(fixture.problem, {.stream = &stream, .workspace = workspace});
+  };
+  setenv("ONEPASS_NO_COMPILE", "1", 1);
+  EXPECT_THAT([&] { attend(1); }, throws(ErrorCode::kUnavailable, "for sm_86; add it with"));
+
+  const conformance::Case sizes;
+  warm("sm_86", std::array{LayerKind{.head_dim = sizes.head_dim, .value_dim = sizes.head_dim}});
+  std::filesystem::permissions(folder, std::filesystem::perms::owner_write,
+                               std::filesystem::perm_options::remove);
+  for (const int queries : {1, 8000}) EXPECT_NO_THROW(attend(queries));
+  EXPECT_FALSE(mock::settings().last_launch_started_early);
+  std::filesystem::permissions(folder, std::filesystem::perms::owner_all);
 }
 
 TEST_F(MockGpu, AnIndexWithNoGpuIsRefused) {

@@ -37,7 +37,7 @@ namespace mock {
 
 constexpr int kGpus = 64;
 constexpr int kTuringGpu = 0;
-constexpr int kAmpereGpu = kGpus - 1;  ///< The others are Hoppers.
+constexpr int kAmpereGpu = kGpus - 8;  ///< The others are Hoppers.
 constexpr int kSharedBytes = 227 * 1024;
 constexpr int kStaticSharedBytes = 1024;
 

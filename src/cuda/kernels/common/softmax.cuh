@@ -77,9 +77,9 @@ class Softmax {
   [[nodiscard]] bool holds_for(Accumulator<kKeys>& scores) const {
     const PerRow<float> maxima = scores.partial_row_maxima();
     const auto holds = per_row([&](int half) {
-      return is_near(maxima[half], half, kSlackBits) & magnitude(offsets()[half]) <= kOffsetLimit;
+      return is_near(maxima[half], half, kSlackBits) && magnitude(offsets()[half]) <= kOffsetLimit;
     });
-    return holds[0] & holds[1];
+    return holds[0] && holds[1];
   }
 
   /// The warp calls this unless they hold in all lanes. Returns what replaces `offsets()`.

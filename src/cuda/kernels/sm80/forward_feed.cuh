@@ -50,8 +50,8 @@ class PrefillFeed {
   [[nodiscard]] bool is_masked(int block) const {
     const Range first = slab(0).unmasked_blocks;
     const Range last = slab(kWarpSlabs - 1).unmasked_blocks;
-    return any_lane(greater(first.begin, last.begin) > block |
-                    block >= lesser(first.end, last.end));
+    const Range unmasked{greater(first.begin, last.begin), lesser(first.end, last.end)};
+    return any_lane(!unmasked.contains(block));
   }
 
   /// Of the item in hand. 0 if none is left.

@@ -6,8 +6,8 @@
 
 namespace onepass::cuda {
 
-/// `products[i] = left · rightᵀ`, for the 16 rows of `left` from `first_row` on in
-/// its slab `i`, and the first `kWidth` rows of `right`.
+/// `products[i] = left · rightᵀ`, for the 16 rows of `left` from `first_row` on in its
+/// slab `i`, and the first `kWidth` rows of `right`.
 template <DType kType, int kTiles, int kWidth, int kLeftRows, int kRows, int kDepth>
 void multiply_transposed(Accumulator<kWidth> (&products)[kTiles],
                          const SharedTile<kLeftRows, kDepth>& left, int first_row,
