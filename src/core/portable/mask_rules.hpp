@@ -191,7 +191,7 @@ struct IntervalRule {
   [[nodiscard]] Coverage coverage(const Patch& patch) const {
     bool any_seen = false;
     bool any_hidden = false;
-    constexpr int kAtOnce = 8;  // So that a GPU has many loads under way.
+    constexpr int kAtOnce = 4;  // So that a GPU has many loads under way.
     Place at = patch.first;
     for (int key = at.key; key < patch.keys().end && !(any_seen && any_hidden); key += kAtOnce) {
       for (int further = 0; further < kAtOnce; ++further) {

@@ -111,10 +111,12 @@ class SheetBuilder {
  public:
   /// A piece is one word of each of these many rows, which look up the same keys.
   static constexpr int kPieceRows = 8;
-  static constexpr int kPieceTiles = kPieceRows * 32;
+  /// A tile's keys are asked about in parts, so that a GPU has threads enough.
+  static constexpr int kTileParts = 4;
+  static constexpr int kPieceParts = kPieceRows * 32 * kTileParts;
 
   struct Scratch {
-    Coverage tiles[32][kPieceRows];
+    Coverage parts[32 * kTileParts][kPieceRows];
   };
 
   static constexpr int sheets(const Batch& batch, const TileMap& tiles) {
@@ -139,21 +141,26 @@ class SheetBuilder {
   void classify(Offset piece, const Rule& rule, Scratch& scratch, const Team& team) const {
     const auto word = static_cast<int>(piece % words_);
     const int first_row = static_cast<int>(piece / words_) * kPieceRows;
-    for (int index = team.rank(); index < kPieceTiles; index += team.size()) {
+    for (int index = team.rank(); index < kPieceParts; index += team.size()) {
       const int row = index % kPieceRows;
-      const int tile = index / kPieceRows;
-      const Patch patch = patch_at(first_row + row, 32 * word + tile);
-      scratch.tiles[tile][row] =
+      const int part = index / kPieceRows;
+      const Patch patch = patch_at(first_row + row, 32 * kTileParts * word + part);
+      scratch.parts[part][row] =
           patch.query_count > 0 && patch.key_count > 0 ? rule.coverage(patch) : Coverage::kHidden;
     }
     team.sync();
     const int rows = lesser(bands_ * kBandRows - first_row, int{kPieceRows});
     for (int row = team.rank(); row < rows; row += team.size()) {
-      TileWord bits{};
-      for (int tile = 0; tile < 32; ++tile) {
-        bits.visited |= (scratch.tiles[tile][row] != Coverage::kHidden ? 1U : 0U) << tile;
-        bits.full |= (scratch.tiles[tile][row] == Coverage::kFull ? 1U : 0U) << tile;
+      TileWord bits{.visited = 0, .full = ~0U};
+      // Parts past the last key do not keep a tile from being full.
+      const int parts =
+          lesser(ceil_div(keys_, kPartKeys) - 32 * kTileParts * word, 32 * kTileParts);
+      for (int part = 0; part < parts; ++part) {
+        const unsigned tile = 1U << part / kTileParts;
+        bits.visited |= scratch.parts[part][row] != Coverage::kHidden ? tile : 0U;
+        bits.full &= scratch.parts[part][row] != Coverage::kFull ? ~tile : ~0U;
       }
+      bits.full &= bits.visited;
       sheet_.row(first_row + row).words[word] = bits;
     }
     team.sync();
@@ -176,12 +183,14 @@ class SheetBuilder {
   }
 
  private:
-  [[nodiscard]] Patch patch_at(int row, int tile) const {
+  static constexpr int kPartKeys = kTileKeys / kTileParts;
+
+  [[nodiscard]] Patch patch_at(int row, int part) const {
     const int query = row * kTileQueries;
-    const int key = tile * kTileKeys;
+    const int key = part * kPartKeys;
     return {.first = {sequence_.index, head_, query, key, visibility_.position(sequence_, query)},
             .query_count = lesser(queries_ - query, int{kTileQueries}),
-            .key_count = lesser(keys_ - key, int{kTileKeys})};
+            .key_count = lesser(keys_ - key, int{kPartKeys})};
   }
 
   /// Only the order depends on the causal mask and the window, so other layers may differ in them.

@@ -7,7 +7,7 @@
 
 namespace onepass::cuda {
 
-extern "C" __global__ __launch_bounds__(kTileThreads, 2) void onepass_mask_tiles(
+extern "C" __global__ __launch_bounds__(kTileThreads, 1) void onepass_mask_tiles(
     const __grid_constant__ TileParams params) {
   __shared__ Team<kTileThreads, 0> team;
   __shared__ SheetBuilder::Scratch scratch;

@@ -48,7 +48,7 @@ struct PlainVariant {
 template <typename>
 struct ChosenVariant : PlainVariant {};
 
-constexpr int kTileThreads = SheetBuilder::kPieceTiles;
+constexpr int kTileThreads = SheetBuilder::kPieceParts;
 
 enum class TileStep : int { kPaint, kClassify, kOrder };
 
