@@ -109,6 +109,9 @@ TEST(Validation, RefusesWrongOptions) {
       {
           {"scale (inf) must be finite", [](Problem& p) { p.scale = kInfinity; }},
           {"scale (nan)", [](Problem& p) { p.scale = std::numeric_limits<float>::quiet_NaN(); }},
+          {"max_bias (-1)", [](Problem& p) { p.max_bias = -1; }},
+          {"max_bias needs bias", [](Problem& p) { p.max_bias = 8; }},
+          {"each block holds 32 values", [](Problem& p) { p.k.dtype = DType::kQ8_0; }},
           {"softcap (-1)", [](Problem& p) { p.softcap = -1; }},
           {"softcap (inf)", [](Problem& p) { p.softcap = kInfinity; }},
           {"chunk (-2)", [](Problem& p) { p.mask.chunk = -2; }},
