@@ -88,12 +88,20 @@ class PrefillFeed {
 
   /// Waits for the block's V, and starts to load the next K.
   void await_values(int later) {
-    // After the last block it writes zeros, so that no branch parts the copy from P·V.
-    const DenseRows rows{work().keys.first, later > 0 ? work().keys.count : -kMaxTokens};
-    const auto copy = coming_copy(params_.k.rows, rows, item(), later - 1);
-    finish_copies();
-    sync_block();
-    if (!kConfig.gather || later > 0) copy.start(shared_.keys);
+    if constexpr (kConfig.gather || kConfig.value_dim <= 96) {
+      finish_copies();
+      sync_block();
+      if (later > 0)
+        coming_copy(params_.k.rows, work().keys, item(), later - 1).start(shared_.keys);
+    } else {
+      // After the last block this writes zeros. A branch here makes ptxas move a large output
+      // between registers.
+      const DenseRows rows{work().keys.first, later > 0 ? work().keys.count : -kMaxTokens};
+      const auto copy = coming_copy(params_.k.rows, rows, item(), later - 1);
+      finish_copies();
+      sync_block();
+      copy.start(shared_.keys);
+    }
   }
 
   /// Starts to load the next item's Q and first K, once the last block's V has been waited for.
