@@ -22,12 +22,12 @@ void refuse_functions(const Call& call) {
 }
 
 void paint(const Sparsity& sparsity, const Team& team) {
-  constexpr Offset kWordsAtOnce = 4096;
-  const Offset words = sparsity.bit_words();
-  team.share(ceil_div(words, kWordsAtOnce), [&](Offset part, Scratch&) {
-    const Offset end = lesser((part + 1) * kWordsAtOnce, words);
-    for (Offset word = part * kWordsAtOnce; word < end; ++word) {
-      BitPainter(sparsity.pattern, word).paint();
+  constexpr Offset kAtOnce = 256;
+  const Offset stretches = BitPainter::stretches(sparsity.pattern);
+  team.share(ceil_div(stretches, kAtOnce), [&](Offset part, Scratch&) {
+    const Offset end = lesser((part + 1) * kAtOnce, stretches);
+    for (Offset stretch = part * kAtOnce; stretch < end; ++stretch) {
+      BitPainter(sparsity.pattern, stretch).paint();
     }
   });
 }

@@ -41,8 +41,9 @@ void make_mask_tiles(Gpu& gpu, const Call& call, std::uintptr_t tile_memory, CUs
   };
 
   const Sparsity& sparsity = params.variant.sparsity;
-  run_step(TileStep::kPaint,
-           lesser(ceil_div<Offset>(sparsity.bit_words(), kTileThreads), kMostBlocks));
+  run_step(
+      TileStep::kPaint,
+      lesser(ceil_div<Offset>(BitPainter::stretches(sparsity.pattern), kTileThreads), kMostBlocks));
   const int sheets = SheetBuilder::sheets(call.batch, sparsity.tiles);
   if (wanted == TilesWanted::kBitsOnly || sheets == 0) return;
   const Offset most_pieces =

@@ -23,8 +23,8 @@ struct Alone {
 };
 
 void build(const Call& call, const Sparsity& sparsity) {
-  for (Offset word = 0; word < sparsity.bit_words(); ++word) {
-    BitPainter(sparsity.pattern, word).paint();
+  for (Offset stretch = 0; stretch < BitPainter::stretches(sparsity.pattern); ++stretch) {
+    BitPainter(sparsity.pattern, stretch).paint();
   }
   for (int sheet = 0; sheet < SheetBuilder::sheets(call.batch, sparsity.tiles); ++sheet) {
     const SheetBuilder builder(call.batch, call.visibility, sparsity.tiles, sheet);

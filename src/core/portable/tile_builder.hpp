@@ -21,11 +21,6 @@ struct Sparsity {
   /// In int32.
   [[nodiscard]] constexpr Offset words() const { return map_words() + bit_words(); }
 
-  [[nodiscard]] constexpr Offset bit_words() const {
-    const int* sizes = pattern.bits.sizes;
-    return Offset{sizes[0]} * sizes[1] * sizes[2] * sizes[3];
-  }
-
   /// `memory` has `words()` words, at a multiple of 16 bytes.
   void place_at(void* memory) {
     tiles.words = static_cast<TileWord*>(memory);
@@ -33,35 +28,60 @@ struct Sparsity {
   }
 
  private:
+  [[nodiscard]] constexpr Offset bit_words() const {
+    const int* sizes = pattern.bits.sizes;
+    return Offset{sizes[0]} * sizes[1] * sizes[2] * sizes[3];
+  }
+
   [[nodiscard]] constexpr Offset map_words() const {
     return 2 * TileSheet::words_in_band(tiles.row_words) * tiles.planes * tiles.plane_bands;
   }
 };
 
-/// Works out one word of `PatternView::bits`.
+/// Works out one stretch of a row of `PatternView::bits`.
 class BitPainter {
  public:
-  /// Neighbouring numbers are neighbouring words of one row, whose entries are neighbours too.
+  static constexpr Offset stretches(const PatternView& pattern) {
+    const int* sizes = pattern.bits.sizes;
+    return Offset{sizes[0]} * sizes[1] * ceil_div(sizes[2], stretch_words(pattern)) * sizes[3];
+  }
+
+  /// Neighbouring numbers are neighbouring stretches of one row.
   BitPainter(const PatternView& pattern, Offset number) : pattern_(pattern) {
-    const auto take = [&](int axis) {
-      const Offset rest = number / pattern.bits.sizes[axis];
-      const auto index = static_cast<int>(number - rest * pattern.bits.sizes[axis]);
+    const auto take = [&](int count) {
+      const Offset rest = number / count;
+      const auto index = static_cast<int>(number - rest * count);
       number = rest;
       return index;
     };
-    word_ = take(2);
-    row_ = take(3);
-    head_ = take(1);
+    const int* sizes = pattern.bits.sizes;
+    word_ = take(ceil_div(sizes[2], stretch_words(pattern))) * stretch_words(pattern);
+    row_ = take(sizes[3]);
+    head_ = take(sizes[1]);
     batch_ = static_cast<int>(number);
   }
 
   void paint() const {
-    pattern_.bits.at<unsigned>(batch_, head_, word_, row_) =
-        pattern_.kind == PatternKind::kBoolean ? packed()
-                                               : listed(0, pattern_.run_keys) | listed(2, 1);
+    if (pattern_.kind == PatternKind::kBoolean) {
+      bits_at(word_) = packed();
+      return;
+    }
+    const Range words{word_, lesser(word_ + stretch_words(pattern_), pattern_.bits.size(-2))};
+    for (int word = words.begin; word < words.end; ++word) bits_at(word) = 0;
+    add_listed(0, pattern_.run_keys, words);
+    add_listed(2, 1, words);
   }
 
  private:
+  /// Each stretch reads its row's whole lists, so those take few.
+  static constexpr int stretch_words(const PatternView& pattern) {
+    return pattern.kind == PatternKind::kBoolean ? 1 : 256;
+  }
+
+  [[nodiscard]] unsigned& bits_at(int word) const {
+    return pattern_.bits.at<unsigned>(batch_, head_, word, row_);
+  }
+
   [[nodiscard]] unsigned packed() const {
     using Eight = unsigned long long __attribute__((may_alias));
     const Table& keep = pattern_.tables[0];
@@ -85,25 +105,27 @@ class BitPainter {
   }
 
   /// Each entry of the lists in `tables[first]` and the next sets `run` bits.
-  [[nodiscard]] unsigned listed(int first, int run) const {
+  void add_listed(int first, int run, Range words) const {
     const Table& indices = pattern_.tables[first + 1];
-    if (!indices) return 0;
+    if (!indices) return;
     const auto count =
         lesser<Offset>(pattern_.tables[first].integer(batch_, head_, row_), indices.size(-1));
-    unsigned bits = 0;
     for (int entry = 0; entry < count; ++entry) {
       const Offset index = indices.integer(batch_, head_, row_, entry);
       if (index < 0 || index >= kMaxTokens) continue;
-      bits |= Range{static_cast<int>(index), static_cast<int>(index) + run}.bits_from(32 * word_);
+      const Range listed{static_cast<int>(index), static_cast<int>(index) + run};
+      const int end = lesser(ceil_div(listed.end, 32), words.end);
+      for (int word = greater(listed.begin / 32, words.begin); word < end; ++word) {
+        bits_at(word) |= listed.bits_from(32 * word);
+      }
     }
-    return bits;
   }
 
   const PatternView& pattern_;
   int batch_ = 0;
   int head_ = 0;
   int row_ = 0;
-  int word_ = 0;
+  int word_ = 0;  ///< The first.
 };
 
 /// The last two steps, for one sheet.

@@ -17,7 +17,8 @@ extern "C" __global__ __launch_bounds__(kTileThreads, 1) void onepass_mask_tiles
 
   if (params.step == TileStep::kPaint) {
     for (Offset word = Offset{block_index()} * kTileThreads + thread_index();
-         word < sparsity.bit_words(); word += Offset{block_count()} * kTileThreads) {
+         word < BitPainter::stretches(sparsity.pattern);
+         word += Offset{block_count()} * kTileThreads) {
       BitPainter(sparsity.pattern, word).paint();
     }
     return;

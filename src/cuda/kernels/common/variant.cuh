@@ -14,6 +14,7 @@ using Variant = ChosenVariant<void>;
 constexpr VariantConfig kVariant = Variant::kConfig;
 
 /// The pattern and the mask function together.
+// NOLINTBEGIN(readability-static-accessed-through-instance): only some rules' functions are static.
 struct MaskRule {
   const VariantParams& params;
 
@@ -42,6 +43,7 @@ struct MaskRule {
     return coverage_of(any_seen, all_seen);
   }
 };
+// NOLINTEND(readability-static-accessed-through-instance)
 
 /// Which of a thread's elements the mask shows, when it asks about each itself. It starts with
 /// none.

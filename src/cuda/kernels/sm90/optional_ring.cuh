@@ -20,10 +20,10 @@ template <typename Slot>
 struct OptionalRing<Slot, 0> {
   struct Cursor {};
   struct Barriers {
-    static void init(int /*reading_warps*/, int /*filling_arrivals*/ = 1) {}
+    void init(int /*reading_warps*/, int /*filling_arrivals*/ = 1) {}
   };
 
-  static Cursor cursor(Barriers& /*barriers*/) { return {}; }
+  Cursor cursor(Barriers& /*barriers*/) { return {}; }
 };
 
 }  // namespace onepass::cuda

@@ -135,7 +135,7 @@ class Column {
   }
 
   /// Any centre keeps the scores right, so the mean of a few keys will do.
-  void find_centre(Rounders& team) const {
+  void find_centre() const {
     const int samples = lesser(keys_.size(), int{kByteBlockKeys});
     const int index = row_in_block();
     const int key = index < samples ? keys_.begin + index * (keys_.size() / samples) : -1;
@@ -146,7 +146,7 @@ class Column {
       unrolled<3>([&](int step) { sum += from_lane_xor(sum, kQuantizeLanes << step); });
       of_warp[Rounders::warp()][KeyShare::column_of(i)] = sum;
     });
-    team.sync();
+    Rounders::sync();
     if (thread_index() >= kQuantize.head_dim) return;
     float total = 0;
     for (const auto& sums_of_warp : of_warp) total += sums_of_warp[thread_index()];
@@ -191,10 +191,10 @@ class Column {
     extern __shared__ ValueTiles value_tiles[];
     auto& [by_keys, by_columns] = value_tiles[0];
     row.store_float8(by_keys, two_to_the(exponent));
-    team.sync();
+    Rounders::sync();
     if (Rounders::warp() < kWarpgroupWarps)
       transpose_bytes<kWarpgroupWarps>(by_keys, by_columns, Rounders::warp());
-    team.sync();
+    Rounders::sync();
     auto* to = reinterpret_cast<Words<4>*>(
         params_.scales.values_of(sequence_, kv_head_, block * kByteBlockKeys));
     for (int chunk = thread_index(); chunk < 8 * kQuantize.value_dim; chunk += kQuantizeThreads) {
@@ -263,7 +263,7 @@ extern "C" __global__ __launch_bounds__(
   let_next_kernel_start();
   wait_for_previous_kernel();
   if (params.step == QuantizeStep::kCentre) {
-    return Column(params, block_index() / kv_heads, block_index() % kv_heads).find_centre(team);
+    return Column(params, block_index() / kv_heads, block_index() % kv_heads).find_centre();
   }
 
   const int key_jobs = params.scales.key_blocks.count * 2 * kv_heads;

@@ -94,17 +94,7 @@ struct SharedState {
   /// which is always more than half of it.
   void init(int loaded_rows) {
     const int thread = thread_index();
-    if (thread < kWarpThreads && elected()) {
-      assignment_barriers.init(kConsumerWarps + kLoaderWarps);
-      query_barriers.init(kWarpgroupWarps, kConfig.sums_dq ? 2 : 1);
-      constexpr int kLoadArrivals = kConfig.gather ? kWarpThreads : 1;
-      key_barriers.init(kConsumerWarps, kLoadArrivals);
-      value_barriers.init(kConsumerWarps, kConfig.transposes() ? kTransposingWarps : kLoadArrivals);
-      raw_value_barriers.init(kTransposingWarps, kLoadArrivals);
-      bias_barriers.init(kConsumerWarps, kSlabs);
-      note_barriers.init(kConsumerWarps + (kConfig.transposes() ? 1 : 2) + (kHasBiasTiles ? 1 : 0));
-      item_wanted.init(1);
-    }
+    if (thread < kWarpThreads && elected()) init_barriers();
 
     // Spare rows take part in their warp's votes, so old memory there could change its bits.
     if (const int row = loaded_rows + thread / 8; row < kSlabRows) {
@@ -121,6 +111,19 @@ struct SharedState {
     }
     publish_to_async_units();
     sync_block();
+  }
+
+ private:
+  void init_barriers() {
+    assignment_barriers.init(kConsumerWarps + kLoaderWarps);
+    query_barriers.init(kWarpgroupWarps, kConfig.sums_dq ? 2 : 1);
+    constexpr int kLoadArrivals = kConfig.gather ? kWarpThreads : 1;
+    key_barriers.init(kConsumerWarps, kLoadArrivals);
+    value_barriers.init(kConsumerWarps, kConfig.transposes() ? kTransposingWarps : kLoadArrivals);
+    raw_value_barriers.init(kTransposingWarps, kLoadArrivals);
+    bias_barriers.init(kConsumerWarps, kSlabs);
+    note_barriers.init(kConsumerWarps + (kConfig.transposes() ? 1 : 2) + (kHasBiasTiles ? 1 : 0));
+    item_wanted.init(1);
   }
 };
 
