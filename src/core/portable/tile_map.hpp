@@ -46,16 +46,16 @@ struct TileRow {
   }
 
   [[nodiscard]] constexpr bool any_visited(Range tiles) const {
-    for (int first = tiles.begin / 32 * 32; first < tiles.end; first += 32) {
-      if ((words[first / 32].visited & tiles.bits_from(first)) != 0) return true;
+    for (int tile = tiles.begin; tile < tiles.end; tile = (tile | 31) + 1) {
+      if ((words[tile >> 5].visited & tiles.bits_from(tile & ~31)) != 0) return true;
     }
     return false;
   }
 
   [[nodiscard]] constexpr int count_visited(Range tiles) const {
     int count = 0;
-    for (int first = tiles.begin / 32 * 32; first < tiles.end; first += 32) {
-      count += set_bits(words[first / 32].visited & tiles.bits_from(first));
+    for (int tile = tiles.begin; tile < tiles.end; tile = (tile | 31) + 1) {
+      count += set_bits(words[tile >> 5].visited & tiles.bits_from(tile & ~31));
     }
     return count;
   }

@@ -22,6 +22,7 @@ class StepWalk {
     const bool is_new = left_ == 0;
     while (left_ == 0) {
       index_ = (index_ | (kWarpThreads - 1)) + 1;
+      sync_warp();  // The item is read again, so that it is not held in registers.
       Coverage coverage = Coverage::kHidden;
       if (lanes_index() < planner.steps_in(item)) {
         const KeyStep step = planner.step(item, lanes_index());

@@ -97,7 +97,7 @@ void await_turns(BackwardState<kConfig>& shared, const BackwardParams& params) {
     bool is_clear = false;
     StepWalk walk;
 #pragma unroll 1
-    for (int taken = 0; taken < steps; ++taken, deliveries.advance()) {
+    for (; steps > 0; --steps, deliveries.advance()) {
       if (walk.advance(params.planner, params.variant.sparsity.tiles, job.item)) {
         const int last = params.planner.steps_in(job.item) - 1;
         to = target_of<kConfig>(params, job.item,
