@@ -45,7 +45,8 @@ def test_a_whole_run(device, tiny, capsys):
         main(f"--backward --workloads {tiny} --device {device} --peers {peer} --json".split()) == 0
     )
     dense, ragged = json.loads(capsys.readouterr().out)["rows"]
-    assert (set(dense["times_us"]), set(ragged["times_us"])) == ({OURS, peer}, {OURS})
+    assert set(dense["times_us"]) == {OURS, peer}
+    assert set(ragged["times_us"]) == ({OURS} if device == "cpu" else {OURS, peer})
 
 
 def test_a_wrong_gradient_is_not_timed(tiny):

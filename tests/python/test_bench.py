@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -75,10 +76,15 @@ def test_a_whole_run(device, tiny, tmp_path, capsys):
     assert dense["ratio"] == dense["times_us"][peer] / dense["times_us"][OURS]
     assert set(paged["times_us"]) == {OURS, PLANLESS, peer}
     assert (paged["fastest_peer"], list(paged["plan_us"])) == (peer, [OURS])
-    mean = math.sqrt(dense["ratio"] * paged["ratio"])
+    if device == "cpu":
+        assert (list(ragged["times_us"]), ragged["ratio"]) == ([OURS], None)
+        assert ragged["left_out"] == {peer: "SDPA takes no packed batch"}
+        compared = [dense, paged]
+    else:
+        assert (list(ragged["times_us"]), ragged["left_out"]) == ([OURS, peer], {})
+        compared = [dense, ragged, paged]
+    mean = statistics.geometric_mean(row["ratio"] for row in compared)
     assert report["group_means"] == {"tiny": pytest.approx(mean)}
-    assert (list(ragged["times_us"]), ragged["ratio"]) == ([OURS], None)
-    assert ragged["left_out"] == {peer: "SDPA takes no packed batch"}
     assert list(float8["times_us"]) == [OURS]
     assert [row["name"] for row in report["sustained"]] == ["dense"]
     assert set(report["host_us"]) == {OURS, "paged decode", "sdpa"}
