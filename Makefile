@@ -29,6 +29,9 @@ demo: .venv/has-onepass $(if $(HAS_GPU),.venv/has-gpu)
 
 test: test-cpp test-python
 
+# Tests run side by side, so a thread that spins while it waits takes another test's core.
+test-cpp test-python: export OMP_WAIT_POLICY := passive
+
 # The test group brings NVIDIA's wheels, whose headers serve where there is no CUDA toolkit.
 test-cpp: .venv/has-test .venv/has-vulkan $(LLAMA_CPP)
 	"$(BIN)/cmake" --preset release -G Ninja -DCMAKE_PREFIX_PATH="$(SITE_PACKAGES)" \
@@ -37,7 +40,7 @@ test-cpp: .venv/has-test .venv/has-vulkan $(LLAMA_CPP)
 	"$(BIN)/ctest" --preset release --parallel $(JOBS)
 
 test-python: .venv/has-onepass .venv/has-test .venv/has-vllm
-	"$(BIN)/python" -m pytest $(ARGS)
+	"$(BIN)/python" -m pytest --numprocesses $(JOBS) $(ARGS)
 
 lint: .venv/has-onepass .venv/has-lint $(LLAMA_CPP)
 	LLAMA_CPP="$(LLAMA_CPP)" .ci/lint

@@ -135,7 +135,7 @@ TEST(Backward, RefusesBadInputByName) {
 TEST(BackwardSuite, NeedsFewKindsOfGpuKernel) {
   std::set<std::tuple<DType, int, int, bool, bool>> kinds;
   for (const Case& each : all_cases()) {
-    if (each.dtype == DType::kFloat32 || !each.backward) continue;
+    if (each.dtype == DType::kFloat32 || !each.name.starts_with("backward/")) continue;
     kinds.emplace(each.dtype, each.head_dim, each.value_dim, each.softcap > 0,
                   each.alibi != Slopes::kNone);
   }

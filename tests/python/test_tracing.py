@@ -79,7 +79,8 @@ def test_the_operator_keeps_pytorchs_rules(device, return_lse):
 
     arguments = (
         *qkv(device), torch.bfloat16, return_lse, None, None, None,
-        True, "bottom_right", *[None] * 5, 0, 1, 0, False, None, *flattened([None] * 14, None),
+        True, "bottom_right", *[None] * 5, 0, 1, 0, False, False, None,
+        *flattened([None] * 14, None),
     )  # fmt: skip
     results = torch.library.opcheck(torch.ops.onepass.attention.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
