@@ -3,6 +3,7 @@ project(onepass VERSION 0.1.0 DESCRIPTION "Exact attention" LANGUAGES C CXX)
 
 option(ONEPASS_PYTHON "Build the Python extension" OFF)
 option(ONEPASS_TESTS "Build the C and C++ tests and examples" OFF)
+option(ONEPASS_UNITY_BUILD "Compile each folder's files together" ON)
 set(ONEPASS_LLAMA_CPP "" CACHE PATH "The source of llama.cpp, to build the plug-in for it")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -27,6 +28,15 @@ target_include_directories(onepass
   PRIVATE src)
 target_compile_definitions(onepass PRIVATE ONEPASS_VERSION="${PROJECT_VERSION}")
 target_link_libraries(onepass PRIVATE Threads::Threads)
+
+# Compiled one by one, the files spend most of their time on the same headers and templates. So a
+# folder's files make one unit, and the names in their unnamed namespaces must differ.
+set_target_properties(onepass PROPERTIES UNITY_BUILD ${ONEPASS_UNITY_BUILD} UNITY_BUILD_MODE GROUP)
+function(onepass_add_unit)
+  cmake_path(GET CMAKE_CURRENT_SOURCE_DIR FILENAME folder)
+  target_sources(onepass PRIVATE ${ARGN})
+  set_source_files_properties(${ARGN} TARGET_DIRECTORY onepass PROPERTIES UNITY_GROUP ${folder})
+endfunction()
 
 add_subdirectory(src/core)
 add_subdirectory(src/cpu)

@@ -5,6 +5,10 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
+# These also reach the target that nanobind makes for its own library.
+set(CMAKE_UNITY_BUILD ${ONEPASS_UNITY_BUILD})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
 # NOMINSIZE: these bindings are on the path of every call, so they are built for speed.
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
                     bindings/attention.cpp bindings/cache.cpp bindings/framework.cpp

@@ -1,3 +1,4 @@
-target_sources(onepass PRIVATE
-  attention.cpp backward.cpp c_api.cpp c_cache.cpp cache.cpp check.cpp plan.cpp system.cpp)
-target_sources(onepass PRIVATE attention_on.cpp)
+onepass_add_unit(
+  attention.cpp attention_on.cpp backward.cpp c_api.cpp c_cache.cpp cache.cpp plan.cpp system.cpp)
+# Apart, so that a program which never runs the conformance suite does not link it.
+target_sources(onepass PRIVATE check.cpp)

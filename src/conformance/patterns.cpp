@@ -10,7 +10,7 @@
 namespace onepass::conformance {
 namespace {
 
-constexpr int kHighest = std::numeric_limits<int>::max();
+constexpr int kMaxInt = std::numeric_limits<int>::max();
 
 /// A random number below `count`, which is the same whenever the indices are.
 int hashed(std::initializer_list<int> indices, int count) {
@@ -21,7 +21,7 @@ int hashed(std::initializer_list<int> indices, int count) {
 
 int blocks_of(int tokens, std::int64_t block) { return ceil_div(tokens, static_cast<int>(block)); }
 
-int wild_index(Random& random) { return random.pick({-1, -kHighest, kHighest, 1 << 20, 1 << 29}); }
+int wild_index(Random& random) { return random.pick({-1, -kMaxInt, kMaxInt, 1 << 20, 1 << 29}); }
 
 /// Lists of up to `width` indices below `limit`, which may repeat. Some lists are empty.
 IndexLists random_lists(const TableMaker& tables, std::vector<int> shape, int width, int limit,
@@ -120,7 +120,7 @@ PatternMaker prefix_lm(const std::vector<double>& lengths) {
 PatternMaker tree(bool wild) {
   return [=](const TableMaker& tables) {
     const auto parent = [=](const Cell& at) {
-      if (wild) return at.random.pick({at.column, at.column + 1, kHighest, at.column - 1});
+      if (wild) return at.random.pick({at.column, at.column + 1, kMaxInt, at.column - 1});
       return at.random.one_in(2) ? at.column - 1 : at.random.between(-2, at.column - 1);
     };
     return Tree{tables.make({{tables.batch, tables.queries}, parent})};

@@ -33,5 +33,6 @@ onepass_embed_headers(${embedded}
   ${kernel_headers} ${portable_headers} ${PROJECT_SOURCE_DIR}/include/onepass/dtype.hpp)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-target_sources(onepass PRIVATE ${sources} ${embedded})
+onepass_add_unit(${sources})
+target_sources(onepass PRIVATE ${embedded})
 target_include_directories(onepass SYSTEM PRIVATE ${driver_headers} ${nvrtc_headers})

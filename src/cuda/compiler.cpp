@@ -24,7 +24,7 @@ std::vector<std::string> options_for(const KernelSource& source) {
   return options;
 }
 
-void check(nvrtcResult result, const char* what) {
+void check_nvrtc(nvrtcResult result, const char* what) {
   if (result == NVRTC_SUCCESS) return;
   fail(ErrorCode::kInternal, "NVRTC failed while ", what, ": ",
        nvrtc().nvrtcGetErrorString(result));
@@ -39,9 +39,10 @@ class Program {
       names.push_back(header.name);
       texts.push_back(header.text);
     }
-    check(api_->nvrtcCreateProgram(&program_, source.text.c_str(), "kernel.cu",
-                                   static_cast<int>(names.size()), texts.data(), names.data()),
-          "reading a kernel");
+    check_nvrtc(
+        api_->nvrtcCreateProgram(&program_, source.text.c_str(), "kernel.cu",
+                                 static_cast<int>(names.size()), texts.data(), names.data()),
+        "reading a kernel");
   }
   ~Program() { api_->nvrtcDestroyProgram(&program_); }
   Program(const Program&) = delete;
@@ -70,9 +71,9 @@ class Program {
  private:
   [[nodiscard]] std::string read(auto get_size, auto get_bytes) const {
     std::size_t size = 0;
-    check(get_size(program_, &size), "measuring its output");
+    check_nvrtc(get_size(program_, &size), "measuring its output");
     std::string bytes(size, '\0');
-    check(get_bytes(program_, bytes.data()), "copying its output");
+    check_nvrtc(get_bytes(program_, bytes.data()), "copying its output");
     return bytes;
   }
 

@@ -50,7 +50,10 @@ onepass_add_shader(merge merge.comp)
 onepass_add_shader(store store.comp)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-target_sources(onepass PRIVATE ${sources} $<TARGET_OBJECTS:onepass_shaders>)
+add_library(onepass_vulkan OBJECT ${sources})
+set_target_properties(onepass_vulkan PROPERTIES
+  UNITY_BUILD ${ONEPASS_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
+target_include_directories(onepass_vulkan PRIVATE .. ${PROJECT_SOURCE_DIR}/include)
 # The folder may hold other libraries' headers too, which only these files should see.
-set_source_files_properties(${sources} TARGET_DIRECTORY onepass
-  PROPERTIES COMPILE_OPTIONS -isystem${ONEPASS_VULKAN_HEADERS})
+target_include_directories(onepass_vulkan SYSTEM PRIVATE ${ONEPASS_VULKAN_HEADERS})
+target_sources(onepass PRIVATE $<TARGET_OBJECTS:onepass_vulkan> $<TARGET_OBJECTS:onepass_shaders>)
