@@ -96,11 +96,7 @@ def run(arguments: argparse.Namespace) -> Report:
     if arguments.batch_invariant and not arguments.backward:
         contenders[INVARIANT] = partial(ours, planned=False, batch_invariant=True)
     planless = {PLANLESS: partial(ours, planned=False)}
-    for name in peers:
-        try:
-            contenders[name] = load(name)
-        except ImportError as error:
-            report.notes.append(f"{name} is not installed: {error}")
+    contenders |= report.installed(peers, load)
 
     for title, selection, results, timer in (
         ("rows", chosen, report.rows, timing.race),

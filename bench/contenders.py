@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import onepass
-from bench.inputs import Inputs
+from bench.inputs import Inputs, packed
 from bench.workloads import Workload
 
 Call = Callable[[Inputs], Any]  # It gives out, or the gradients.
@@ -22,9 +22,13 @@ OURS = "onepass"
 PLANLESS = "planless"
 INVARIANT = "invariant"
 FAST = "fast"
-OUR_MODES = (OURS, PLANLESS, INVARIANT, FAST)
 PEERS = {"cpu": ["sdpa"], "cuda": ["cudnn", "fa2", "fa3", "fa4"]}
 ORDERED_FA3 = "fa3-det"  # It joins fa3 in the backward pass.
+
+
+def is_ours(name: str) -> bool:
+    """A drop-in is named "as", and then what it stands for."""
+    return name in (OURS, PLANLESS, INVARIANT, FAST) or name.startswith("as ")
 
 
 class Planned:
@@ -84,26 +88,27 @@ def ours(workload: Workload, planned: bool = True, **modes: bool) -> Call:
     return Planned(make_plan, lambda inputs, plan: attend(inputs, plan=plan))
 
 
-def _require_sdpa_support(workload: Workload) -> None:
+def _why_sdpa_refuses(workload: Workload) -> str | None:
     if workload.ragged:
-        raise NotImplementedError("SDPA takes no packed batch")
+        return "SDPA takes no packed batch"
     if workload.window is not None:
-        raise NotImplementedError("SDPA has no sliding window")
-    if workload.float8 or workload.cache_dtype or workload.latent:
-        raise NotImplementedError("SDPA reads no narrow or latent cache")
+        return "SDPA has no sliding window"
+    if not workload.plain_cache:
+        return "SDPA reads no narrow, latent or shared cache"
     decodes = max(workload.query_lengths) == 1
-    if workload.page and (
-        not decodes or workload.shared_prefix or len({*workload.key_lengths}) > 1
-    ):
-        raise NotImplementedError("SDPA reads no pages")
+    if workload.page and (not decodes or len({*workload.key_lengths}) > 1):
+        return "SDPA reads no pages"
     if workload.causal and not decodes and workload.query_lengths != workload.key_lengths:
-        raise NotImplementedError("SDPA aligns its causal mask top-left")
+        return "SDPA aligns its causal mask top-left"
+    return None
 
 
-def sdpa(backend: SDPBackend, workload: Workload) -> Call:
+def with_sdpa_arguments(attend: Callable[..., Tensor], workload: Workload) -> Call:
     """For plain decode it is given a contiguous copy of a paged cache, which favours it."""
-    _require_sdpa_support(workload)
+    if reason := _why_sdpa_refuses(workload):
+        raise NotImplementedError(reason)
     is_causal = workload.causal and max(workload.query_lengths) > 1
+    options = {"is_causal": is_causal, "enable_gqa": workload.heads != workload.kv_heads}
 
     @cache
     def heads_first(inputs: Inputs) -> list[Tensor]:
@@ -114,23 +119,25 @@ def sdpa(backend: SDPBackend, workload: Workload) -> Call:
             )
         return [x.transpose(1, 2) for x in (inputs.q, k, v)]
 
-    def call(inputs: Inputs) -> Tensor:
-        q, k, v = heads_first(inputs)
-        with sdpa_kernel(backend):
-            out = scaled_dot_product_attention(
-                q, k, v, is_causal=is_causal, enable_gqa=workload.heads != workload.kv_heads
-            )
-        return out.transpose(1, 2)
+    return lambda inputs: attend(*heads_first(inputs), **options).transpose(1, 2)
 
-    return call
+
+def sdpa(backend: SDPBackend, workload: Workload) -> Call:
+    def attend(*qkv: Tensor, **options: Any) -> Tensor:
+        with sdpa_kernel(backend):
+            return scaled_dot_product_attention(*qkv, **options)
+
+    return with_sdpa_arguments(attend, workload)
 
 
 def flash_attention_2(workload: Workload) -> Call:
     """PyTorch's copy, whose operator takes the packed batches and windows that SDPA does not."""
-    if workload.page or workload.float8 or not (workload.ragged or workload.window is not None):
+    if not (workload.plain_cache and _why_sdpa_refuses(workload)):
         return sdpa(SDPBackend.FLASH_ATTENTION, workload)
+    without_pages = cache(partial(packed, workload))
 
-    def call(inputs: Inputs) -> Tensor:
+    def call(given: Inputs) -> Tensor:
+        inputs = without_pages(given) if workload.page else given
         out: Tensor = torch.ops.aten._flash_attention_forward(
             inputs.q,
             inputs.k,
@@ -241,7 +248,7 @@ def load_peer(name: str) -> Contender:
         return flash_attention("flash_attn.cute", unbounded=None)
     if name == "fa2":
         return flash_attention_2
-    # On the CPU, PyTorch's flash back end is a kernel of its own.
-    return partial(
-        sdpa, SDPBackend.CUDNN_ATTENTION if name == "cudnn" else SDPBackend.FLASH_ATTENTION
-    )
+    if name == "cudnn":
+        return partial(sdpa, SDPBackend.CUDNN_ATTENTION)
+    # Choosing a back end would take longer than a small call on the CPU does.
+    return partial(with_sdpa_arguments, scaled_dot_product_attention)

@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import onepass
 from bench.ggml import Ggml, Layers
+from bench.reference import visible_keys
 
 Run = Callable[[], torch.Tensor]
 
@@ -104,7 +105,8 @@ def contenders(row: Row, ggml: Ggml | None) -> dict[str, Run]:
             row, pytorch, [q.view(1, kv_heads, -1, row.dim) if decodes else q, k, v]
         )
     if ggml is not None and row.phase != "training":
-        layers = Layers(ggml, qkv, row.dtype, row.causal, row.copies)
+        visible = visible_keys(torch.arange(row.queries), row.keys, row.causal, window=None)
+        layers = Layers(ggml, qkv, row.dtype, visible, row.copies)
         runs["ggml"] = layers.on(ggml.stock)
         runs["plug-in" if "onepass" in runs else "onepass"] = layers.on(ggml.served)
     return runs

@@ -54,18 +54,16 @@ class Layers:
     """Copies of one layer, laid out as in llama.cpp. q, k and v are (tokens, heads, dim)."""
 
     def __init__(
-        self, ggml: Ggml, qkv: list[torch.Tensor], cache: str, causal: bool, copies: int
+        self, ggml: Ggml, qkv: list[torch.Tensor], cache: str, visible: torch.Tensor, copies: int
     ) -> None:
         q, k, v = qkv
         self._api = api = ggml.api
         floats = copies * (2 * q.numel() + 2 * k.numel()) + len(q) * len(k)
         self._context = api["init"](InitParams(4 * floats + (16 << 20)))
         self._graph = api["new_graph_custom"](self._context, 3 * copies + 8, False)
-        self._shape = q.shape
+        self._shape = torch.Size([*q.shape[:2], v.shape[2]])
         # llama.cpp passes a mask even where it hides nothing.
-        mask = torch.zeros(1, len(q), len(k))
-        if causal:
-            mask = torch.full_like(mask, -torch.inf).triu(len(k) - len(q) + 1)
+        mask = visible[None].float().log()
         shared = self._rows(q, "float32"), self._tensor(mask, "float16")
         for _ in range(copies):
             keys, values = self._rows(k, cache), self._rows(v, cache)

@@ -10,6 +10,7 @@ from bench.narrow import quantised, widened
 from bench.workloads import DTYPES, Workload
 
 COLD_BYTES = 200_000_000  # Cycling through this much leaves nothing in a GPU's L2 cache.
+MOST_SETS = 128  # Rows too small to reach that stay warm, for every contender alike.
 FLOAT8_DESCALE = 1 / 16
 
 
@@ -53,6 +54,26 @@ class Inputs:
         return q, k, v
 
 
+def sequence_starts(lengths: tuple[int, ...], device: str | torch.device) -> Tensor:
+    return torch.tensor((0, *accumulate(lengths)), dtype=torch.int32, device=device)
+
+
+def packed(workload: Workload, inputs: Inputs) -> Inputs:
+    """The same sequences as a packed batch with no pages, for a workload with a plain cache."""
+    device = inputs.q.device
+    q, k, v = (x.flatten(0, -3) for x in (inputs.q, inputs.k, inputs.v))
+    if inputs.page_table is not None:
+        assert inputs.seqused_k is not None
+        page = inputs.k.shape[1]
+        rows = (inputs.page_table[..., None] * page + torch.arange(page, device=device)).flatten(1)
+        used = rows[torch.arange(rows.shape[1], device=device) < inputs.seqused_k[:, None]]
+        k, v = k[used], v[used]
+    return Inputs(
+        q, k, v, sequence_starts(workload.query_lengths, device),
+        sequence_starts(workload.key_lengths, device),
+    )  # fmt: skip
+
+
 def _page_table(workload: Workload, page: int, generator: torch.Generator) -> tuple[Tensor, int]:
     """Shuffled pages for every sequence, and how many there are."""
     shared = workload.shared_prefix // page
@@ -75,11 +96,8 @@ def random_inputs(workload: Workload, device: str, seed: int = 0) -> Inputs:
     def rows(lengths: tuple[int, ...]) -> tuple[int, ...]:
         return (sum(lengths),) if workload.ragged else (len(lengths), lengths[0])
 
-    def integers(values: tuple[int, ...]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=device)
-
     def starts(lengths: tuple[int, ...]) -> Tensor | None:
-        return integers((0, *accumulate(lengths))) if workload.ragged else None
+        return sequence_starts(lengths, device) if workload.ragged else None
 
     query_rows = (*rows(workload.query_lengths), workload.heads)
     arrays = {"q": normal(*query_rows, workload.dim)}
@@ -87,7 +105,7 @@ def random_inputs(workload: Workload, device: str, seed: int = 0) -> Inputs:
         key_rows = (*rows(workload.key_lengths), workload.kv_heads)
     else:
         arrays["page_table"], pages = _page_table(workload, workload.page, generator)
-        arrays["seqused_k"] = integers(workload.key_lengths)
+        arrays["seqused_k"] = torch.tensor(workload.key_lengths, dtype=torch.int32, device=device)
         key_rows = (pages, workload.page, workload.kv_heads)
 
     if workload.latent:
@@ -113,7 +131,7 @@ def random_inputs(workload: Workload, device: str, seed: int = 0) -> Inputs:
 
 
 def cold_set_count(workload: Workload, device: str) -> int:
-    return 1 if device == "cpu" else COLD_BYTES // workload.input_bytes + 1
+    return 1 if device == "cpu" else min(COLD_BYTES // workload.input_bytes + 1, MOST_SETS)
 
 
 def input_sets(workload: Workload, device: str) -> list[Inputs]:

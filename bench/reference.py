@@ -11,6 +11,22 @@ from bench.narrow import through_per_tensor_float8
 from bench.workloads import Workload
 
 
+def visible_keys(
+    position: Tensor, keys: int, causal: bool, window: tuple[int | None, int | None] | None
+) -> Tensor:
+    """Which keys the query at each `position` sees, as (queries, keys)."""
+    position, key = position[:, None], torch.arange(keys, device=position.device)
+    visible = torch.ones(len(position), keys, dtype=torch.bool, device=key.device)
+    left, right = window or (None, None)
+    if causal:
+        visible &= key <= position
+    if left is not None and left >= 0:
+        visible &= key >= position - left
+    if right is not None and right >= 0:
+        visible &= key <= position + right
+    return visible
+
+
 def plain_attention(
     q: Tensor,
     k: Tensor,
@@ -40,14 +56,7 @@ def plain_attention(
     position = rows[:, None] + (keys - queries if align == "bottom_right" else 0)
     key = torch.arange(keys, device=q.device)
 
-    visible = torch.ones(len(rows), keys, dtype=torch.bool, device=q.device)
-    left, right = window or (None, None)
-    if causal:
-        visible &= key <= position
-    if left is not None and left >= 0:
-        visible &= key >= position - left
-    if right is not None and right >= 0:
-        visible &= key <= position + right
+    visible = visible_keys(position[:, 0], keys, causal, window)
     if chunk:
         visible &= key // chunk == position // chunk
     if mask is not None:

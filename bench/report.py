@@ -1,7 +1,7 @@
 """The results, as tables and as JSON."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import product
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import onepass
-from bench.contenders import FAST, INVARIANT, ORDERED_FA3, OUR_MODES, OURS, PLANLESS
+from bench.contenders import FAST, INVARIANT, ORDERED_FA3, OURS, PLANLESS, Contender, is_ours
 from bench.overheads import PLANNED_SEQUENCES
 from bench.real import LayerResult
 from bench.rows import Row, compared_with, group_means, group_ratios
@@ -31,20 +31,36 @@ class Report:
     @property
     def failed(self) -> bool:
         """Whether onepass refused a row or got one wrong."""
-        refused = any(row.left_out.keys() & OUR_MODES for row in self.rows + self.sustained)
+        refused = any(is_ours(name) for row in self.rows + self.sustained for name in row.left_out)
         return refused or not all(layer.accurate for layer in self.real_layers)
+
+    @property
+    def heading(self) -> str:
+        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        return f"{self.device_name}; {versions}"
+
+    def installed(
+        self, names: Sequence[str], load: Callable[[str], Contender]
+    ) -> dict[str, Contender]:
+        """Those of the named peers that load. The others get a note."""
+        peers = {}
+        for name in names:
+            try:
+                peers[name] = load(name)
+            except ImportError as error:
+                self.notes.append(f"{name} is not installed: {error}")
+        return peers
 
     def as_json(self) -> dict[str, Any]:
         return {
             **asdict(self),
-            "rows": [self._row_json(row) for row in self.rows],
-            "sustained": [self._row_json(row) for row in self.sustained],
+            "rows": [self.row_json(row) for row in self.rows],
+            "sustained": [self.row_json(row) for row in self.sustained],
             "group_means": group_means(self.rows),
         }
 
     def as_text(self) -> str:
-        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
-        lines = [f"{self.device_name}; {versions}"]
+        lines = [self.heading]
         if self.rows:
             lines += ["", *self._table("microseconds", self.rows), ""]
         ratios = group_ratios(self.rows)
@@ -74,7 +90,7 @@ class Report:
     def _share_of_floor(self, row: Row) -> float | None:
         return row.share_of_floor if self.device == "cuda" else None
 
-    def _row_json(self, row: Row) -> dict[str, Any]:
+    def row_json(self, row: Row) -> dict[str, Any]:
         return {
             "name": row.workload.name,
             "group": row.workload.group,
@@ -89,7 +105,7 @@ class Report:
 
     def _table(self, title: str, rows: Sequence[Row]) -> list[str]:
         names = list(dict.fromkeys([OURS, *(name for row in rows for name in row.times_us)]))
-        names.sort(key=lambda name: name not in OUR_MODES)
+        names.sort(key=lambda name: not is_ours(name))
         planners = list(dict.fromkeys(name for row in rows for name in row.plan_us))
         plan_titles = [f"{name} plan" for name in planners]
         cells = [[title, *names, "ratio", "TFLOPS", "of H100 floor", *plan_titles]]

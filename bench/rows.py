@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
-from bench.contenders import FAST, OUR_MODES, OURS, Contender, Planned
+from bench.contenders import FAST, OURS, Contender, Planned, is_ours
 from bench.inputs import Inputs, input_sets
 from bench.reference import SampledCheck
 from bench.timing import Entry, plan_microseconds, race
@@ -29,15 +29,18 @@ class Row:
 
     @property
     def fastest_peer(self) -> str | None:
-        peers = (name for name in self.times_us if name not in OUR_MODES)
+        peers = (name for name in self.times_us if not is_ours(name))
         return min(peers, key=self.times_us.__getitem__, default=None)
 
     @property
     def ratio(self) -> float | None:
-        """The fastest peer's time over ours."""
-        if self.fastest_peer is None or OURS not in self.times_us:
+        return self.ratio_of(OURS)
+
+    def ratio_of(self, name: str) -> float | None:
+        """The fastest peer's time over that contender's."""
+        if self.fastest_peer is None or name not in self.times_us:
             return None
-        return self.times_us[self.fastest_peer] / self.times_us[OURS]
+        return self.times_us[self.fastest_peer] / self.times_us[name]
 
     @property
     def share_of_floor(self) -> float | None:

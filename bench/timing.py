@@ -15,7 +15,7 @@ from bench.contenders import Call
 from bench.inputs import Inputs
 
 BURST_SECONDS = 0.008
-REST_SECONDS = 0.020
+REST_IN_BURSTS = 2.5
 ROUNDS = 5
 SUSTAINED_SECONDS = 1.0
 PLANS_IN_A_PASS = 20  # Launching a graph takes about as long as making one plan.
@@ -76,14 +76,19 @@ class Entry:
         return float(start.elapsed_time(end)) / 1e3
 
 
-def race(entries: Mapping[str, Entry], rounds: int = ROUNDS) -> dict[str, float]:
-    """Each entry's median time for one call, in microseconds."""
+def race(
+    entries: Mapping[str, Entry],
+    rounds: int = ROUNDS,
+    burst_seconds: float = BURST_SECONDS,
+    summary: Callable[[list[float]], float] = statistics.median,
+) -> dict[str, float]:
+    """Each entry's time for one call, in microseconds."""
     times: dict[str, list[float]] = {name: [] for name in entries}
     for _ in range(rounds):
         for name, entry in entries.items():
-            time.sleep(REST_SECONDS)
-            times[name].append(entry.microseconds())
-    return {name: statistics.median(bursts) for name, bursts in times.items()}
+            time.sleep(REST_IN_BURSTS * burst_seconds)
+            times[name].append(entry.microseconds(burst_seconds))
+    return {name: summary(bursts) for name, bursts in times.items()}
 
 
 def plan_microseconds(make_plan: Call, inputs: Inputs) -> float:

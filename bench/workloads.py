@@ -65,6 +65,11 @@ class Workload:
         return self.dtype == "e4m3"
 
     @property
+    def plain_cache(self) -> bool:
+        """Each sequence has keys and values of its own, of 16 bits or more."""
+        return not (self.float8 or self.cache_dtype or self.latent or self.shared_prefix)
+
+    @property
     def out_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.float8 else DTYPES[self.dtype]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import onepass
-from bench.contenders import INVARIANT, OUR_MODES, OURS, Contender, load_peer, ours
+from bench.contenders import INVARIANT, OURS, Contender, is_ours, load_peer, ours
 from bench.report import aligned, number
 from bench.serving.engine import Engine
 from bench.serving.model import PAGE, SHAPES, Model, Shape
@@ -97,9 +97,7 @@ def _traffic(arguments: argparse.Namespace, rate: float) -> Traffic:
 
 
 def _contender(name: str) -> Contender:
-    return (
-        partial(ours, batch_invariant=name == INVARIANT) if name in OUR_MODES else load_peer(name)
-    )
+    return partial(ours, batch_invariant=name == INVARIANT) if is_ours(name) else load_peer(name)
 
 
 def _compile_kernels(shape: Shape, names: Sequence[str]) -> None:
@@ -109,7 +107,7 @@ def _compile_kernels(shape: Shape, names: Sequence[str]) -> None:
     layers = [
         onepass.LayerKind(*sizes, paged=True, batch_invariant=name == INVARIANT)
         for name in names
-        if name in OUR_MODES
+        if is_ours(name)
     ]
     onepass.warm(cuda.devices[torch.cuda.current_device()].architecture, layers)
 
@@ -169,7 +167,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (OSError, ValueError, torch.cuda.OutOfMemoryError) as error:
         print(f"bench.serving: {error}", file=sys.stderr)
         return 2
-    return int(bool(results.left_out.keys() & OUR_MODES))
+    return int(any(map(is_ours, results.left_out)))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from bench.masks.workloads import standard
 
 @pytest.fixture(autouse=True)
 def _short_bursts(monkeypatch):
-    monkeypatch.setattr("bench.timing.REST_SECONDS", 0)
+    monkeypatch.setattr("bench.timing.REST_IN_BURSTS", 0)
     monkeypatch.setattr("bench.timing.PLANS_IN_A_PASS", 1)
 
 

@@ -1,0 +1,1 @@
+"""Seeded random workloads, which find the shapes that the standard rows miss."""
