@@ -1,4 +1,5 @@
 // Sums a bias's gradient, in a fixed order, over the axes that the bias is broadcast along.
+// It is bound by memory, and reads each term once.
 #pragma once
 
 #include "cuda/kernels/common/launch_order.cuh"

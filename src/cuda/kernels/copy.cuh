@@ -1,4 +1,5 @@
 // Copies a tensor to another layout, for the inputs that the copy engine cannot read.
+// Those may have any alignment, so it is bound by loads of one element.
 #pragma once
 
 #include "cuda/kernels/common/launch_order.cuh"

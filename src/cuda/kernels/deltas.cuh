@@ -1,5 +1,6 @@
 // The one pass before the backward kernel. It finds each query's delta = dO · O - dLSE, writes the
-// zero dQ of the queries that no block of keys will visit, and clears the counters.
+// zero dQ of the queries that no block of keys will visit, and clears the counters. It is
+// bound by memory.
 //
 // The host defines `kDelta` before it includes this file.
 #pragma once

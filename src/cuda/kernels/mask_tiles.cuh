@@ -1,4 +1,5 @@
-// Makes a mask's tiles, in one launch for each step of `tile_builder.hpp`.
+// Makes a mask's tiles, in one launch for each step of `tile_builder.hpp`. Packing a
+// boolean mask is bound by memory, and the rest by the latency of the rules' loads.
 #pragma once
 
 #include "cuda/kernels/common/launch_order.cuh"

@@ -1,4 +1,4 @@
-// Merges partial results by their LSE. Each team takes one row.
+// Merges partial results by their LSE. Each team takes one row. It is bound by memory.
 #pragma once
 
 #include "cuda/kernels/common/lane_team.cuh"

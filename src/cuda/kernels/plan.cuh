@@ -1,5 +1,6 @@
 // Makes a plan in three launches: two with a block for each sequence, which search for shared
-// prefixes, and one with the decode kernel's blocks, which lists their pieces.
+// prefixes, and one with the decode kernel's blocks, which lists their pieces. Each is bound
+// by the latency of a few dependent loads.
 #pragma once
 
 #include "core/portable/prefix_search.hpp"

@@ -1,4 +1,5 @@
 // The gradient of each head's sink: the sum of -exp(sink - LSE) * delta over all queries.
+// It reads two numbers for each query, so it is bound by their latency.
 #pragma once
 
 #include "cuda/kernels/backward_params.cuh"

@@ -1,4 +1,6 @@
 // Writes new tokens to a cache, turns the queries and advances the lengths, in one launch.
+// The first blocks write lengths, and each team of the others takes heads of one token. It is bound
+// by memory, or in a decoding step by the launch.
 #pragma once
 
 #include "cuda/kernels/common/lane_team.cuh"

@@ -6,6 +6,7 @@
 
 #include "cuda/kernels/sm90/backward/dq_loop.cuh"
 #include "cuda/kernels/sm90/prefill.cuh"
+#include "cuda/kernels/sm90/prefill_bytes.cuh"
 #include "cuda/kernels/sm90/producers.cuh"
 
 namespace onepass::cuda {
@@ -37,6 +38,8 @@ void consume(SharedState<kConfig>& shared, const ForwardParams& params, int warp
   };
   if constexpr (kConfig.sums_dq) {
     run(DqLoop<kConfig>(shared, params, warpgroup));
+  } else if constexpr (kConfig.in_bytes()) {
+    run(BytePrefillLoop<kConfig>(shared, params, warpgroup));
   } else {
     run(PrefillLoop<kConfig>(shared, params, warpgroup));
   }
