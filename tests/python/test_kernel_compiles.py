@@ -118,13 +118,17 @@ def faults_in(log):
         for layer in layers
     ],
 )
-def test_kernels_stay_in_registers_and_keep_wgmma_asynchronous(major, layer, tmp_path):
-    kernels = warm([layer], tmp_path, nvrtc_of_wheel(major))
+def test_kernels_stay_in_registers_and_keep_wgmma_asynchronous(major, layer, tmp_path_factory):
+    # A kernel that layers share is checked by the first test that compiles it.
+    cache = tmp_path_factory.getbasetemp() / f"nvrtc{major}"
+    kernels = warm([layer], cache, nvrtc_of_wheel(major))
     assert {"write_cache", "merge"} < {name for name, _, _ in kernels}
     _, head_dim, _, options = layer
     is_trainable = head_dim <= 256 and not options.keys() & {"paged", "cache_dtype", "quantize"}
     assert any(name.startswith("backward") for name, _, _ in kernels) == is_trainable
-    assert {name: faults for name, _, log in kernels if (faults := faults_in(log))} == {}
+    logs = {name: log for name, was_cached, log in kernels if not was_cached}
+    assert logs
+    assert {name: faults for name, log in logs.items() if (faults := faults_in(log))} == {}
 
 
 # Cards with the same shared memory get the same tiles, so they share the layers among them.
