@@ -9,6 +9,7 @@
 #include <span>
 #include <utility>
 
+#include "framework.hpp"
 #include "onepass/attention.hpp"
 #include "onepass/backward.hpp"
 #include "onepass/plan.hpp"
@@ -43,48 +44,70 @@ Mask mask_of(nb::handle causal, nb::handle align, nb::handle window, nb::handle 
   return mask;
 }
 
-/// It has no outputs yet.
-Problem problem_of(Arrays& arrays, nb::handle q, nb::handle k, nb::handle v, nb::handle qv,
-                   nb::handle alibi_slopes, nb::handle sinks, const nb::tuple& metadata,
-                   const nb::tuple& settings) {
-  const auto [cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, page_table, batch_indices,
-              left_padding, q_descale, k_descale, v_descale, k_scale, v_scale, total_seqused_k,
-              prefix_plan] = unpack<14>(metadata);
-  const auto [causal, align, window, chunk, scale, softcap, sm_margin, cp_world_size, cp_rank,
-              batch_invariant, quantize, max_seqlen_q] = unpack<12>(settings);
-  return {.q = arrays.view("q", q),
-          .k = arrays.view("k", k),
-          .v = arrays.view("v", v),
-          .out = {},
-          .lse = {},
-          .cu_seqlens_q = arrays.view_unless_none("cu_seqlens_q", cu_seqlens_q),
-          .cu_seqlens_k = arrays.view_unless_none("cu_seqlens_k", cu_seqlens_k),
-          .seqused_q = arrays.view_unless_none("seqused_q", seqused_q),
-          .seqused_k = arrays.view_unless_none("seqused_k", seqused_k),
-          .cache = {.page_table = arrays.view_unless_none("page_table", page_table),
-                    .batch_indices = arrays.view_unless_none("batch_indices", batch_indices),
-                    .left_padding = arrays.view_unless_none("left_padding", left_padding)},
-          .quantization = {.q_descale = arrays.view_unless_none("q_descale", q_descale),
-                           .k_descale = arrays.view_unless_none("k_descale", k_descale),
-                           .v_descale = arrays.view_unless_none("v_descale", v_descale),
-                           .k_scale = arrays.view_unless_none("k_scale", k_scale),
-                           .v_scale = arrays.view_unless_none("v_scale", v_scale)},
-          .interleave = {.world_size = integer_or(1, "cp_world_size", cp_world_size),
-                         .rank = integer_or(0, "cp_rank", cp_rank),
-                         .total_seqused_k =
-                             arrays.view_unless_none("total_seqused_k", total_seqused_k)},
-          .qv = arrays.view_unless_none("qv", qv),
-          .mask = mask_of(causal, align, window, chunk),
-          .scale = number("scale", scale),
-          .softcap = number("softcap", softcap).value_or(0),
-          .alibi_slopes = arrays.view_unless_none("alibi_slopes", alibi_slopes),
-          .sinks = arrays.view_unless_none("sinks", sinks),
-          .batch_invariant = flag("batch_invariant", batch_invariant),
-          .quantize = flag("quantize", quantize),
-          // Reading a tensor would wait for the GPU, which costs more than the hint saves.
-          .max_seqlen_q =
-              arrays.is_array(max_seqlen_q) ? 0 : integer_or(0, "max_seqlen_q", max_seqlen_q),
-          .plan = arrays.view_unless_none("plan", prefix_plan)};
+/// One call's inputs, as a problem that has no outputs yet. They come as plain handles, so that one
+/// of the wrong type gets an error that names it.
+struct Inputs {
+  /// `options` has the fields of `Options` in `_options.py`.
+  Inputs(const Framework& framework, nb::handle q, nb::handle k, nb::handle v,
+         const nb::tuple& options)
+      : arrays(framework), problem(read(q, k, v, options)) {}
+
+  Arrays arrays;
+  Variant variant;
+  Execution execution;
+  Problem problem;  ///< Last, since reading it fills the others.
+
+ private:
+  Problem read(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options);
+};
+
+Problem Inputs::read(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& options) {
+  const auto [sinks, alibi_slopes, qv, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, page_table,
+              batch_indices, left_padding, q_descale, k_descale, v_descale, k_scale, v_scale,
+              total_seqused_k, plan, window, max_seqlen_q, scale, softcap, causal, align, chunk,
+              cp_world_size, cp_rank, batch_invariant, quantize, sm_margin, given_variant] =
+      unpack<30>(options);
+  Problem result{.q = arrays.view("q", q),
+                 .k = arrays.view("k", k),
+                 .v = arrays.view("v", v),
+                 .out = {},
+                 .lse = {},
+                 .cu_seqlens_q = arrays.view_unless_none("cu_seqlens_q", cu_seqlens_q),
+                 .cu_seqlens_k = arrays.view_unless_none("cu_seqlens_k", cu_seqlens_k),
+                 .seqused_q = arrays.view_unless_none("seqused_q", seqused_q),
+                 .seqused_k = arrays.view_unless_none("seqused_k", seqused_k),
+                 .cache = {.page_table = arrays.view_unless_none("page_table", page_table),
+                           .batch_indices = arrays.view_unless_none("batch_indices", batch_indices),
+                           .left_padding = arrays.view_unless_none("left_padding", left_padding)},
+                 .quantization = {.q_descale = arrays.view_unless_none("q_descale", q_descale),
+                                  .k_descale = arrays.view_unless_none("k_descale", k_descale),
+                                  .v_descale = arrays.view_unless_none("v_descale", v_descale),
+                                  .k_scale = arrays.view_unless_none("k_scale", k_scale),
+                                  .v_scale = arrays.view_unless_none("v_scale", v_scale)},
+                 .interleave = {.world_size = integer_or(1, "cp_world_size", cp_world_size),
+                                .rank = integer_or(0, "cp_rank", cp_rank),
+                                .total_seqused_k =
+                                    arrays.view_unless_none("total_seqused_k", total_seqused_k)},
+                 .qv = arrays.view_unless_none("qv", qv),
+                 .mask = mask_of(causal, align, window, chunk),
+                 .scale = number("scale", scale),
+                 .softcap = number("softcap", softcap).value_or(0),
+                 .alibi_slopes = arrays.view_unless_none("alibi_slopes", alibi_slopes),
+                 .sinks = arrays.view_unless_none("sinks", sinks),
+                 .batch_invariant = flag("batch_invariant", batch_invariant),
+                 .quantize = flag("quantize", quantize),
+                 // Reading a tensor would wait for the GPU, which costs more than the hint saves.
+                 .max_seqlen_q = arrays.is_array(max_seqlen_q)
+                                     ? 0
+                                     : integer_or(0, "max_seqlen_q", max_seqlen_q),
+                 .plan = arrays.view_unless_none("plan", plan)};
+  if (!given_variant.is_none()) variant.add(arrays, nb::borrow<nb::tuple>(given_variant), result);
+
+  const std::int64_t margin = integer_or(0, "sm_margin", sm_margin);
+  execution = {.stream = arrays.current_stream(result.q.device),
+               .allocator = arrays.workspace_allocator(q, result.q.device),
+               .sm_margin = static_cast<int>(std::clamp<std::int64_t>(margin, INT_MIN, INT_MAX))};
+  return result;
 }
 
 bool is_contiguous(const Tensor& tensor) {
@@ -146,23 +169,11 @@ nb::object new_lse(const Arrays& arrays, nb::handle q, const Problem& problem) {
   return arrays.empty(q, std::array{shape[1], shape[0]}, "float32");
 }
 
-Execution execution_of(Arrays& arrays, nb::handle q, Device device, const nb::tuple& settings) {
-  constexpr int kMarginSetting = 6;
-  const std::int64_t margin = integer_or(0, "sm_margin", settings[kMarginSetting]);
-  return {.stream = arrays.current_stream(device),
-          .allocator = arrays.workspace_allocator(q, device),
-          .sm_margin = static_cast<int>(std::clamp<std::int64_t>(margin, INT_MIN, INT_MAX))};
-}
-
-}  // namespace
-
 nb::object attention(const Framework& framework, nb::handle q, nb::handle k, nb::handle v,
-                     nb::handle qv, nb::handle alibi_slopes, nb::handle sinks,
-                     const nb::tuple& metadata, const nb::tuple& settings, nb::handle variant,
-                     nb::handle out, nb::handle return_lse) {
-  Arrays arrays(framework);
-  Problem problem = problem_of(arrays, q, k, v, qv, alibi_slopes, sinks, metadata, settings);
-  const Variant held(arrays, variant, problem);
+                     const nb::tuple& options, nb::handle out, nb::handle return_lse) {
+  Inputs inputs(framework, q, k, v, options);
+  Arrays& arrays = inputs.arrays;
+  Problem& problem = inputs.problem;
   nb::object result = out.is_none() ? new_out(arrays, q, problem) : nb::borrow(out);
   problem.out = arrays.view("out", result);
   if (framework.heads_first) {
@@ -176,49 +187,35 @@ nb::object attention(const Framework& framework, nb::handle q, nb::handle k, nb:
     problem.lse = arrays.view("lse", lse);
     result = nb::make_tuple(result, lse);
   }
-  const Execution execution = execution_of(arrays, q, problem.q.device, settings);
   {
     const nb::gil_scoped_release released;
-    if (const auto index = arrays.vulkan_device()) {
-      attention_on({DeviceKind::kVulkan, *index}, problem);
+    if (framework.vulkan_device) {
+      attention_on({DeviceKind::kVulkan, *framework.vulkan_device}, problem);
     } else {
-      onepass::attention(problem, execution);
+      onepass::attention(problem, inputs.execution);
     }
   }
   return result;
 }
 
-nb::tuple attention_backward(const Framework& framework, const nb::tuple& inputs,
-                             const nb::tuple& lengths, const nb::tuple& settings,
-                             nb::handle variant, const nb::tuple& gradients) {
-  const auto [dout, dlse, q, k, v, out, lse, alibi_slopes, sinks] = unpack<9>(inputs);
-  const auto [cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k] = unpack<4>(lengths);
-  const auto [causal, align, window, chunk, scale, softcap, sm_margin] = unpack<7>(settings);
+nb::tuple attention_backward(const Framework& framework, nb::handle q, nb::handle k, nb::handle v,
+                             const nb::tuple& options, const nb::tuple& results,
+                             const nb::tuple& gradients) {
+  const auto [out, lse, dout, dlse] = unpack<4>(results);
   const auto [dq, dk, dv, dbias] = unpack<4>(gradients);
-  Arrays arrays(framework);
-  Problem forward{.q = arrays.view("q", q),
-                  .k = arrays.view("k", k),
-                  .v = arrays.view("v", v),
-                  .out = arrays.view("the given out", out),
-                  .lse = arrays.view("the given lse", lse),
-                  .cu_seqlens_q = arrays.view_unless_none("cu_seqlens_q", cu_seqlens_q),
-                  .cu_seqlens_k = arrays.view_unless_none("cu_seqlens_k", cu_seqlens_k),
-                  .seqused_q = arrays.view_unless_none("seqused_q", seqused_q),
-                  .seqused_k = arrays.view_unless_none("seqused_k", seqused_k),
-                  .mask = mask_of(causal, align, window, chunk),
-                  .scale = number("scale", scale),
-                  .softcap = number("softcap", softcap).value_or(0),
-                  .alibi_slopes = arrays.view_unless_none("alibi_slopes", alibi_slopes),
-                  .sinks = arrays.view_unless_none("sinks", sinks)};
-  const Variant held(arrays, variant, forward);
+  Inputs inputs(framework, q, k, v, options);
+  Arrays& arrays = inputs.arrays;
+  Problem& forward = inputs.problem;
+  forward.out = arrays.view("the given out", out);
+  forward.lse = arrays.view("the given lse", lse);
 
-  nb::list results;
+  nb::list written;
   const auto gradient = [&](const char* name, nb::handle given, nb::handle array,
                             const Tensor& input, const char* dtype = nullptr) {
     const nb::object result =
         given.is_none() ? arrays.empty(array, std::span(input.shape).first(input.rank), dtype)
                         : nb::borrow(given);
-    results.append(result);
+    written.append(result);
     return arrays.view(name, result);
   };
   BackwardProblem problem{.forward = forward,
@@ -232,50 +229,58 @@ nb::tuple attention_backward(const Framework& framework, const nb::tuple& inputs
   if (is_given || (!dbias.is_none() && flag("dbias", dbias))) {
     if (!forward.bias) throw nb::value_error("dbias needs bias");
     problem.dbias =
-        gradient("dbias", is_given ? dbias : nb::none(), Variant::bias_of(variant), *forward.bias);
+        gradient("dbias", is_given ? dbias : nb::none(), inputs.variant.bias(), *forward.bias);
   }
-
-  const Execution execution = execution_of(arrays, q, forward.q.device, settings);
   {
     const nb::gil_scoped_release released;
-    onepass::attention_backward(problem, execution);
+    onepass::attention_backward(problem, inputs.execution);
   }
-  return nb::tuple(results);
+  return nb::tuple(written);
 }
 
-nb::object plan(const Framework& framework, nb::handle q, nb::handle k, nb::handle v, nb::handle qv,
-                nb::handle alibi_slopes, nb::handle sinks, const nb::tuple& metadata,
-                const nb::tuple& settings, nb::handle out) {
-  Arrays arrays(framework);
-  Problem problem = problem_of(arrays, q, k, v, qv, alibi_slopes, sinks, metadata, settings);
+nb::object plan(const Framework& framework, nb::handle q, nb::handle k, nb::handle v,
+                const nb::tuple& options, nb::handle out) {
+  Inputs inputs(framework, q, k, v, options);
+  Problem& problem = inputs.problem;
   problem.out = imaginary_out(problem);
-  nb::object result = out.is_none() ? new_plan(arrays, q, problem) : nb::borrow(out);
-  problem.plan = arrays.view("out", result);
-  const Execution execution = execution_of(arrays, q, problem.q.device, settings);
+  nb::object result = out.is_none() ? new_plan(inputs.arrays, q, problem) : nb::borrow(out);
+  problem.plan = inputs.arrays.view("out", result);
   {
     const nb::gil_scoped_release released;
-    make_plan(problem, execution);
+    make_plan(problem, inputs.execution);
   }
   return result;
 }
 
 nb::object mask_tiles(const Framework& framework, nb::handle q, nb::handle k, nb::handle v,
-                      nb::handle qv, const nb::tuple& metadata, const nb::tuple& settings,
-                      nb::handle variant) {
-  Arrays arrays(framework);
-  Problem problem = problem_of(arrays, q, k, v, qv, nb::none(), nb::none(), metadata, settings);
-  const Variant held(arrays, variant, problem);
+                      const nb::tuple& options, nb::handle out) {
+  Inputs inputs(framework, q, k, v, options);
+  Problem& problem = inputs.problem;
   problem.out = imaginary_out(problem);
-  nb::object result = problem.mask.tiles
-                          ? Variant::tiles_of(variant)
-                          : arrays.empty(q, std::array{mask_tile_words(problem)}, "int32");
-  problem.mask.tiles = arrays.view("tiles", result);
-  const Execution execution = execution_of(arrays, q, problem.q.device, settings);
+  nb::object result = out.is_none()
+                          ? inputs.arrays.empty(q, std::array{mask_tile_words(problem)}, "int32")
+                          : nb::borrow(out);
+  problem.mask.tiles = inputs.arrays.view("out", result);
   {
     const nb::gil_scoped_release released;
-    make_mask_tiles(problem, execution);
+    make_mask_tiles(problem, inputs.execution);
   }
   return result;
+}
+
+}  // namespace
+
+void bind_attention(nb::module_& module) {
+  using nb::literals::operator""_a;
+  const auto define = [&](const char* name, auto function, const auto&... more) {
+    module.def(name, function, "framework"_a, "q"_a.none(), "k"_a.none(), "v"_a.none(), "options"_a,
+               more...);
+  };
+  define("attention", &attention, "out"_a = nb::none(), "return_lse"_a.none() = false);
+  define("attention_backward", &attention_backward, "results"_a, "gradients"_a);
+  define("plan", &plan, "out"_a.none());
+  define("mask_tiles", &mask_tiles, "out"_a.none());
+  module.def("plan_words", &plan_words, "batch"_a);
 }
 
 }  // namespace onepass::python

@@ -78,6 +78,12 @@ Tensor tensor_of(const char* name, nb::handle array, const Description& descript
   return tensor;
 }
 
+/// PyTorch's `z.conj().imag` only marks its values as negated, and only the adapter can see that.
+bool may_be_imaginary_part(const Description& description) {
+  return description.dtype.code == static_cast<std::uint8_t>(nb::dlpack::dtype_code::Float) &&
+         description.ndim > 0 && description.strides[description.ndim - 1] > 1;
+}
+
 }  // namespace
 
 const DLPackExchange* exchange_of(nb::handle array_type) {
@@ -104,10 +110,11 @@ Tensor Arrays::view(const char* name, nb::handle array) {
   }
   if (framework_.exchange != nullptr) {
     Description description;
-    if (framework_.exchange->describe(array.ptr(), &description) == 0) {
+    if (framework_.exchange->describe(array.ptr(), &description) != 0) {
+      PyErr_Clear();  // The adapter's export gives a reason that names the argument.
+    } else if (!may_be_imaginary_part(description)) {
       return tensor_of(name, array, description);
     }
-    PyErr_Clear();  // The adapter's export gives a reason that names the argument.
   }
   return view_exported(name, array);
 }

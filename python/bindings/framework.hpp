@@ -74,8 +74,6 @@ class Arrays {
     return view(name, array);
   }
 
-  [[nodiscard]] std::optional<int> vulkan_device() const { return framework_.vulkan_device; }
-
   [[nodiscard]] bool is_array(nb::handle value) const;
 
   /// A new contiguous array on the device of `like`, and of its type if `dtype` is null.

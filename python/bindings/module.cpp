@@ -19,7 +19,6 @@
 #include "framework.hpp"
 #include "onepass/check.hpp"
 #include "onepass/error.hpp"
-#include "onepass/plan.hpp"
 #include "onepass/system.hpp"
 
 namespace onepass::python {
@@ -39,7 +38,7 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-void bind_attention(nb::module_& module) {
+void bind_framework(nb::module_& module) {
   nb::class_<Framework>(module, "Framework")
       .def(
           "__init__",
@@ -60,17 +59,6 @@ void bind_attention(nb::module_& module) {
           "array_name"_a, "array_type"_a, "export_array"_a, "empty_like"_a, "empty"_a,
           "current_stream"_a, "use_exchange"_a = true, "heads_first"_a = false,
           "vulkan_device"_a = nb::none());
-
-  module.def("attention", &attention, "framework"_a, "q"_a.none(), "k"_a.none(), "v"_a.none(),
-             "qv"_a.none(), "alibi_slopes"_a.none(), "sinks"_a.none(), "metadata"_a, "settings"_a,
-             "variant"_a.none(), "out"_a.none(), "return_lse"_a.none());
-  module.def("attention_backward", &attention_backward, "framework"_a, "inputs"_a, "lengths"_a,
-             "settings"_a, "variant"_a.none(), "gradients"_a);
-  module.def("plan", &plan, "framework"_a, "q"_a.none(), "k"_a.none(), "v"_a.none(), "qv"_a.none(),
-             "alibi_slopes"_a.none(), "sinks"_a.none(), "metadata"_a, "settings"_a, "out"_a.none());
-  module.def("mask_tiles", &mask_tiles, "framework"_a, "q"_a.none(), "k"_a.none(), "v"_a.none(),
-             "qv"_a.none(), "metadata"_a, "settings"_a, "variant"_a);
-  module.def("plan_words", &plan_words, "batch"_a);
 }
 
 void bind_backends(nb::module_& module) {
@@ -169,6 +157,7 @@ NB_MODULE(_native, module) {
   // An adapter's `Framework` and its module's functions refer to each other until the process ends.
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(onepass::python::translate_error);
+  onepass::python::bind_framework(module);
   onepass::python::bind_attention(module);
   onepass::python::bind_backends(module);
   onepass::python::bind_cache(module);

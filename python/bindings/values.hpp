@@ -19,16 +19,29 @@ inline bool flag(const char* name, nb::handle value) {
   wrong_type(name, "True or False", value);
 }
 
-inline std::int64_t integer_or(std::int64_t absent, const char* name, nb::handle value) {
-  if (value.is_none()) return absent;
-  if (PyIndex_Check(value.ptr()) == 0) wrong_type(name, "an integer or None", value);
+inline std::int64_t integer(const char* name, nb::handle value,
+                            const char* expected = "an integer") {
+  if (PyIndex_Check(value.ptr()) == 0) wrong_type(name, expected, value);
   const Py_ssize_t clipped = PyNumber_AsSsize_t(value.ptr(), nullptr);
   if (clipped == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
   return clipped;
 }
 
+inline std::int64_t integer_or(std::int64_t absent, const char* name, nb::handle value) {
+  return value.is_none() ? absent : integer(name, value, "an integer or None");
+}
+
+/// Whether PyTorch or Paddle would expect a gradient for it.
+inline bool is_trainable(nb::handle value) {
+  return nb::getattr(value, "requires_grad", nb::none()).is(Py_True) ||
+         nb::getattr(value, "stop_gradient", nb::none()).is(Py_False);
+}
+
 inline std::optional<float> number(const char* name, nb::handle value) {
   if (value.is_none()) return std::nullopt;
+  if (PyFloat_Check(value.ptr()) == 0 && PyLong_Check(value.ptr()) == 0 && is_trainable(value)) {
+    wrong_type(name, "a constant, since it gets no gradient", value);
+  }
   double result = 0;
   if (!nb::try_cast(value, result)) wrong_type(name, "a number or None", value);
   return static_cast<float>(result);

@@ -55,21 +55,18 @@ Pattern pattern_of(Arrays& arrays, std::string_view kind, const nb::tuple& tenso
 
 }  // namespace
 
-nb::object Variant::bias_of(nb::handle given) { return given.attr("bias"); }
-
-nb::object Variant::tiles_of(nb::handle given) { return given.attr("arrays")[kTiles]; }
-
 void Variant::add(Arrays& arrays, const nb::tuple& given, Problem& problem) {
   const auto [bias, given_tensors, settings] = unpack<3>(given);
   const auto tensors = nb::borrow<nb::tuple>(given_tensors);
   const auto [kind, block_queries, block_keys, mask_body, mask_names, score_body, score_names,
               derivative, dropout] = unpack<9>(nb::borrow<nb::tuple>(settings));
-  const BlockShape block{integer_or(1, "block", block_queries), integer_or(1, "block", block_keys)};
+  const BlockShape block{integer("block", block_queries), integer("block", block_keys)};
 
   tensors_.reserve(tensors.size());  // The first function's span must outlast the second's.
   problem.mask.pattern = pattern_of(arrays, nb::cast<std::string_view>(kind), tensors, block);
   problem.mask.function = function_of(arrays, mask_body, mask_names, tensors);
   problem.mask.tiles = arrays.view_unless_none("tiles", tensors[kTiles]);
+  bias_ = bias;
   problem.bias = arrays.view_unless_none("bias", bias);
   problem.score_function = function_of(arrays, score_body, score_names, tensors);
   problem.score_function.derivative = nb::cast<std::string_view>(derivative);

@@ -16,20 +16,16 @@ namespace onepass::python {
 /// Holds what the problem's functions point to, so it must outlive the problem's use.
 class Variant {
  public:
-  /// `given` is a `Variant` of `_variants.py`, or None.
-  Variant(Arrays& arrays, nb::handle given, Problem& problem) {
-    if (!given.is_none()) add(arrays, nb::borrow<nb::tuple>(given), problem);
-  }
-
-  static nb::object bias_of(nb::handle given);
-  static nb::object tiles_of(nb::handle given);
-
- private:
+  /// `given` is a `Variant` of `_variants.py`.
   void add(Arrays& arrays, const nb::tuple& given, Problem& problem);
 
+  [[nodiscard]] nb::handle bias() const { return bias_; }
+
+ private:
   /// Takes one of `tensors` for each word of `names`, after those that were taken before.
   Function function_of(Arrays& arrays, nb::handle body, nb::handle names, const nb::tuple& tensors);
 
+  nb::handle bias_;
   std::list<std::string> names_;
   std::vector<NamedTensor> tensors_;
 };

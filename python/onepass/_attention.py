@@ -3,19 +3,13 @@
 import sys
 from numbers import Integral
 from types import ModuleType
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from onepass import _adapters
+from onepass._options import Alignment, Window, options_to_prepare
 from onepass._variants import Mask, ScoreFunction, variant_of
 
 Array = TypeVar("Array")
-Alignment = Literal["bottom_right", "top_left"]
-Window = tuple[int | None, int | None]
-
-# As `attention`'s `out`, it asks for the call's plan. So the two share one list of arguments, and
-# `attention` does not pay for handing them all to a helper.
-_PLAN_ONLY: Any = object()
-TILES_ONLY: Any = object()  # Likewise, for its mask's tiles.
 
 
 def adapter_of(name: str, array: object) -> ModuleType:
@@ -140,27 +134,21 @@ def attention(
             onepass does not compute. q, k, v, sinks and bias have them in a call without a cache.
         RuntimeError: The CUDA driver or NVRTC is missing, or failed.
     """
-    metadata = (
-        cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, page_table, batch_indices, left_padding,
-        q_descale, k_descale, v_descale, k_scale, v_scale, total_seqused_k, plan,
-    )  # fmt: skip
-    settings = (
-        causal, align, window, chunk, scale, softcap, sm_margin, cp_world_size, cp_rank,
-        batch_invariant, quantize, max_seqlen_q,
-    )  # fmt: skip
     adapter = adapter_of("q", q)
-    if out is _PLAN_ONLY:
-        return adapter.plan(q, k, v, qv, alibi_slopes, sinks, metadata, settings, plan)
     variant = None
     if mask is not None or bias is not None or score_function is not None or dropout:
-        if out is TILES_ONLY:
-            return adapter.mask_tiles(q, k, v, qv, metadata, settings, variant_of(mask))
         seed = seed_array(adapter, q, seed) if dropout else None
         variant = variant_of(mask, bias, score_function, dropout, seed)
+    options = (  # The fields of `Options`, whose constructor would slow every call.
+        sinks, alibi_slopes, qv, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, page_table,
+        batch_indices, left_padding, q_descale, k_descale, v_descale, k_scale, v_scale,
+        total_seqused_k, plan, window, max_seqlen_q, scale, softcap, causal, align, chunk,
+        cp_world_size, cp_rank, batch_invariant, quantize, sm_margin, variant,
+    )  # fmt: skip
     if device is not None and adapter is not _adapters.for_numpy:
         raise TypeError("device is only for NumPy arrays: a tensor runs where it is held")
     run = adapter.attention if device is None else adapter.attention_on(device)
-    return run(q, k, v, qv, alibi_slopes, sinks, metadata, settings, variant, out, return_lse)
+    return run(q, k, v, options, out, return_lse)
 
 
 def plan(q: Array, k: Array, v: Array, *, out: Array | None = None, **options: Any) -> Array:
@@ -181,5 +169,5 @@ def plan(q: Array, k: Array, v: Array, *, out: Array | None = None, **options: A
     Returns:
         An opaque int32 array, whose size depends only on the batch's.
     """
-    result: Array = attention(q, k, v, **options, plan=out, out=_PLAN_ONLY)
+    result: Array = adapter_of("q", q).plan(q, k, v, options_to_prepare(options), out)
     return result

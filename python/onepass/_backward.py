@@ -1,9 +1,8 @@
 """The gradients of attention, for callers that do their own differentiation."""
 
-from onepass._attention import Alignment, Array, Window, adapter_of, seed_array
+from onepass._attention import Array, adapter_of, seed_array
+from onepass._options import Alignment, Options, Window
 from onepass._variants import Mask, ScoreFunction, variant_of
-
-MAX_HEAD_SIZE = 256  # Of a call that has gradients.
 
 
 def attention_backward(
@@ -70,11 +69,13 @@ def attention_backward(
             raise ValueError("dropout needs the seed that the forward call was given")
         seed = seed_array(adapter, q, seed) if dropout else None
         variant = variant_of(mask, bias, score_function, dropout, seed)
+    options = Options(
+        sinks=sinks, alibi_slopes=alibi_slopes, cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q, seqused_k=seqused_k, window=window,
+        causal=causal, align=align, chunk=chunk, scale=scale, softcap=softcap, sm_margin=sm_margin,
+        variant=variant,
+    )  # fmt: skip
     gradients: tuple[Array, ...] = adapter.attention_backward(
-        (dout, dlse, q, k, v, out, lse, alibi_slopes, sinks),
-        (cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k),
-        (causal, align, window, chunk, scale, softcap, sm_margin),
-        variant,
-        (dq, dk, dv, dbias),
+        q, k, v, options, (out, lse, dout, dlse), (dq, dk, dv, dbias)
     )
     return gradients

@@ -5,6 +5,13 @@ from typing import Any, NamedTuple
 
 from onepass._attention import Array, adapter_of
 
+WRITTEN = (
+    "k_cache",
+    "v_cache",
+    "k_scale",
+    "v_scale",
+)  # The fields of `Update` that a call changes.
+
 
 class Update(NamedTuple):
     """The arguments that both kinds of write have."""
@@ -19,7 +26,7 @@ class Update(NamedTuple):
     v_scale: Any
 
     def written(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("k_cache", "v_cache", "k_scale", "v_scale")}
+        return {name: getattr(self, name) for name in WRITTEN}
 
 
 def write_cache(

@@ -2,7 +2,7 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onepass._variants import Variant
+from onepass._options import PlainOptions
 
 class Framework:
     """All that differs between frameworks.
@@ -39,66 +39,27 @@ def attention(
     q: object,
     k: object,
     v: object,
-    qv: object,
-    alibi_slopes: object,
-    sinks: object,
-    metadata: tuple[object, ...],
-    settings: tuple[object, ...],
-    variant: Variant | None,
-    out: object,
-    return_lse: bool,
-) -> Any:
-    """The arguments of `onepass.attention`. Most travel in tuples, which cost less to hand on.
-
-    Args:
-        metadata: The arrays that have no gradient: cu_seqlens_q, cu_seqlens_k, seqused_q,
-            seqused_k, page_table, batch_indices, left_padding, q_descale, k_descale, v_descale,
-            k_scale, v_scale, total_seqused_k and plan.
-        settings: causal, align, window, chunk, scale, softcap, sm_margin, cp_world_size, cp_rank,
-            batch_invariant, quantize and max_seqlen_q.
-    """
-
-def plan(
-    framework: Framework,
-    q: object,
-    k: object,
-    v: object,
-    qv: object,
-    alibi_slopes: object,
-    sinks: object,
-    metadata: tuple[object, ...],
-    settings: tuple[object, ...],
-    out: object,
+    options: PlainOptions,
+    out: object = None,
+    return_lse: bool = False,
 ) -> Any: ...
-def mask_tiles(
-    framework: Framework,
-    q: object,
-    k: object,
-    v: object,
-    qv: object,
-    metadata: tuple[object, ...],
-    settings: tuple[object, ...],
-    variant: Variant,
-) -> Any:
-    """Fills the variant's tiles, or new ones if it has none, and returns them."""
-
 def attention_backward(
     framework: Framework,
-    inputs: tuple[object, ...],
-    lengths: tuple[object, ...],
-    settings: tuple[object, ...],
-    variant: Variant | None,
+    q: object,
+    k: object,
+    v: object,
+    options: PlainOptions,
+    results: tuple[object, ...],
     gradients: tuple[object, ...],
 ) -> tuple[Any, ...]:
-    """The arguments of `onepass.attention_backward`.
+    """`results` are out, lse, dout and dlse, and `gradients` are dq, dk, dv and dbias."""
 
-    Args:
-        inputs: dout, dlse, q, k, v, out, lse, alibi_slopes and sinks.
-        lengths: cu_seqlens_q, cu_seqlens_k, seqused_q and seqused_k.
-        settings: causal, align, window, chunk, scale, softcap and sm_margin.
-        gradients: dq, dk, dv and dbias.
-    """
-
+def plan(
+    framework: Framework, q: object, k: object, v: object, options: PlainOptions, out: object
+) -> Any: ...
+def mask_tiles(
+    framework: Framework, q: object, k: object, v: object, options: PlainOptions, out: object
+) -> Any: ...
 def plan_words(batch: int) -> int: ...
 def write_cache(framework: Framework, update: tuple[object, ...], slots: object) -> None: ...
 def append(

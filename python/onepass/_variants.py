@@ -68,7 +68,7 @@ def as_mask(mask: object) -> Mask:
     return Mask() if mask is None else Mask("blocks", (mask, None, None, None))
 
 
-class Settings(NamedTuple):
+class VariantSettings(NamedTuple):
     """Each is of a type that a PyTorch operator takes. Names are joined by spaces."""
 
     pattern: str = ""
@@ -88,10 +88,7 @@ class Variant(NamedTuple):
     bias: Any
     # The seed, the tiles, the pattern's four, the mask function's, then the score function's.
     arrays: tuple[Any, ...]
-    settings: Settings
-
-    def tiles(self) -> Any:
-        return self.arrays[1]
+    settings: VariantSettings
 
     def function_tensors(self) -> list[tuple[str, Any]]:
         names = self.settings.mask_names.split() + self.settings.score_names.split()
@@ -114,5 +111,5 @@ def variant_of(
             raise TypeError(f"score_function must be a onepass.ScoreFunction, not {kind}")
         score_texts = score_function.body, score_function.names, score_function.derivative
         arrays += score_function.tensors
-    settings = Settings(whole.pattern, *whole.block, *mask_texts, *score_texts, dropout or 0)
+    settings = VariantSettings(whole.pattern, *whole.block, *mask_texts, *score_texts, dropout or 0)
     return Variant(bias, arrays, settings)

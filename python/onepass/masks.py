@@ -8,8 +8,9 @@ keys as well, and `pattern & function` is a mask too.
 
 from typing import Any
 
-from onepass._attention import TILES_ONLY, attention
-from onepass._variants import Function, Mask, as_mask
+from onepass._attention import adapter_of
+from onepass._options import options_to_prepare
+from onepass._variants import Function, Mask, as_mask, variant_of
 
 __all__ = [
     "Mask",
@@ -162,7 +163,9 @@ def prepare(mask: Any, q: Any, k: Any, v: Any, *, out: Mask | None = None, **opt
         out: An earlier result for the same shapes, whose tiles to overwrite.
         **options: Those of `attention`.
     """
+    if out is not None and not (isinstance(out, Mask) and out.tiles is not None):
+        raise TypeError("out must be what onepass.masks.prepare returned")
     mask = as_mask(mask)
     parts = mask.pattern, mask.arrays, mask.block, mask.function
-    target = Mask(*parts, None if out is None else out.tiles)
-    return Mask(*parts, attention(q, k, v, **options, mask=target, out=TILES_ONLY))
+    described = options_to_prepare(options, variant_of(Mask(*parts)))
+    return Mask(*parts, adapter_of("q", q).mask_tiles(q, k, v, described, out and out.tiles))

@@ -10,8 +10,9 @@ import paddle
 from paddle import Tensor, get_flags
 
 from onepass import masks
-from onepass._adapters.for_paddle import Options, attention, attention_backward, new_seed
-from onepass._attention import Alignment
+from onepass._adapters.for_paddle import Call, attention, attention_backward, new_seed
+from onepass._options import Alignment, Options
+from onepass._variants import variant_of
 
 __all__ = [
     "flash_attention",
@@ -30,7 +31,7 @@ def _dropout(
     query: Tensor, rate: float, training: bool, seed_offset: Tensor | None = None,
     rng_name: str = "",
 ) -> dict[str, Any]:  # fmt: skip
-    """Fields of `Options`."""
+    """Keywords of `_options`."""
     if not training or rate == 0:
         return {}
     if seed_offset is not None:
@@ -41,6 +42,15 @@ def _dropout(
     if rng_name:
         raise NotImplementedError("rng_name must be empty: seeds come from the default generator")
     return {"dropout": rate, "seed": new_seed(query)}
+
+
+def _options(
+    causal: bool, scale: float | None, align: Alignment = "top_left", *, mask: object = None,
+    bias: Tensor | None = None, dropout: float = 0, seed: Tensor | None = None, **others: Any,
+) -> Options:  # fmt: skip
+    is_plain = mask is None and bias is None and not dropout
+    variant = None if is_plain else variant_of(mask, bias, None, dropout, seed)
+    return Options(causal=bool(causal), scale=scale, align=align, variant=variant, **others)
 
 
 def _refuse_softmax(return_softmax: bool) -> None:
@@ -62,9 +72,13 @@ def _flash_alignment() -> Alignment:
 
 
 def _version_3(
-    scale: float, causal: bool, left: int, right: int, softcap: float, **tensors: Any
-) -> Options:
-    return Options(causal, scale, "bottom_right", (left, right), softcap or None, **tensors)
+    scale: float, causal: bool, left: int, right: int, softcap: float, sm_margin: int,
+    **tensors: Any,
+) -> Options:  # fmt: skip
+    return _options(
+        causal, scale, "bottom_right", window=(left, right), softcap=softcap, sm_margin=sm_margin,
+        **tensors,
+    )  # fmt: skip
 
 
 def flash_attention(
@@ -85,7 +99,7 @@ def flash_attention(
     _refuse_softmax(return_softmax)
     dropping = _dropout(query, dropout, training, fixed_seed_offset, rng_name)
     align = _flash_alignment() if causal else "top_left"
-    return attention(query, key, value, Options(causal, softmax_scale, align, **dropping)), None
+    return attention(query, key, value, _options(causal, softmax_scale, align, **dropping)), None
 
 
 def flash_attn_unpadded(
@@ -108,11 +122,9 @@ def flash_attn_unpadded(
     """`(out, None)` for sequences packed as (tokens, heads, dim). Causal queries come first."""
     _refuse_softmax(return_softmax)
     dropping = _dropout(query, dropout, training, fixed_seed_offset, rng_name)
-    # It is only a hint, and reading a tensor would wait for the GPU.
-    hint = None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q
-    options = Options(
-        causal, scale, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=hint,
-        **dropping,
+    options = _options(
+        causal, scale, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q, **dropping,
     )  # fmt: skip
     return attention(query, key, value, options), None
 
@@ -150,7 +162,7 @@ def scaled_dot_product_attention(
         if attn_mask.ndim == 3 and query.ndim == 4:  # Its first axis is then the batch.
             attn_mask = attn_mask.unsqueeze(1)
         given["mask" if attn_mask.dtype == paddle.bool else "bias"] = attn_mask
-    options = Options(is_causal, scale, **given)
+    options = _options(is_causal, scale, **given)
     if query.ndim == 4:
         return attention(query, key, value, options)
     return attention(query.unsqueeze(0), key.unsqueeze(0), value.unsqueeze(0), options).squeeze(0)
@@ -211,11 +223,11 @@ def flashmask_attention(
         mask = _block_mask(block_mask, query, key) & mask
 
     dropping = _dropout(query, dropout, training, fixed_seed_offset, rng_name)
-    options = Options(causal, softmax_scale, align, window, mask=mask, **dropping)
+    options = _options(causal, softmax_scale, align, window=window, mask=mask, **dropping)
     out, lse = attention(query, key, value, options, return_lse=True)
     results = [out, lse] if return_softmax_lse else [out]
     if return_seed_offset:
-        seed = paddle.zeros([1], "int64") if options.seed is None else options.seed
+        seed = dropping["seed"] if dropping else paddle.zeros([1], "int64")
         results.append(paddle.concat([seed, paddle.zeros_like(seed)]))
     return results if len(results) > 1 else out
 
@@ -238,9 +250,9 @@ def flash_attn_v3(
     pack_gqa_: bool,
     sm_margin: int,
 ) -> tuple[Tensor, Tensor]:
-    """`(out, softmax_lse)`, as from `paddle._C_ops`. The last four arguments only tune speed."""
+    """`(out, softmax_lse)`, as from `paddle._C_ops`. onepass splits and packs as it sees fit."""
     options = _version_3(
-        softmax_scale, is_causal, window_size_left, window_size_right, softcap,
+        softmax_scale, is_causal, window_size_left, window_size_right, softcap, sm_margin,
         qv=q_v_, q_descale=q_descale_, k_descale=k_descale_, v_descale=v_descale_,
     )  # fmt: skip
     out, lse = attention(q, k, v, options, return_lse=True)
@@ -261,7 +273,9 @@ def flash_attn_v3_grad(
     softcap: float,
     sm_margin: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`(dq, dk, dv)` for a call of `flash_attn_v3`. `sm_margin` only tunes speed."""
-    options = _version_3(softmax_scale, is_causal, window_size_left, window_size_right, softcap)
-    dq, dk, dv = attention_backward(options, out_grad, None, q, k, v, out, softmax_lse)
+    """`(dq, dk, dv)` for a call of `flash_attn_v3`."""
+    options = _version_3(
+        softmax_scale, is_causal, window_size_left, window_size_right, softcap, sm_margin
+    )
+    dq, dk, dv = attention_backward(Call(q, k, v, options), out, softmax_lse, out_grad)
     return dq, dk, dv

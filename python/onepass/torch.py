@@ -1,17 +1,22 @@
 """PyTorch's `scaled_dot_product_attention`, served by onepass."""
 
 import math
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
+from torch.library import _scoped_library
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 import onepass
-from onepass._adapters import torch_heads_first
-from onepass._adapters.torch_operator import OPTIONS_SCHEMA
-from onepass._attention import Alignment
+from onepass._adapters import (
+    torch_heads_first,
+    torch_operator,  # noqa: F401 - A graph from the disk cache calls it without tracing.
+)
+from onepass._adapters.torch_flattening import OPTIONS_SCHEMA
+from onepass._options import Alignment, Options
 
 __all__ = ["scaled_dot_product_attention", "serving_sdpa"]
 
@@ -25,7 +30,8 @@ def scaled_dot_product_attention(
     has_four_axes = _has_four_axes(query, key, value, enable_gqa)
     is_plain = has_four_axes and attn_mask is None and not dropout_p
     if is_plain and torch_heads_first.suffices(query, key, value):
-        return torch_heads_first.attention(query, key, value, is_causal, "top_left", scale)
+        options = Options(causal=is_causal, align="top_left", scale=scale)
+        return torch_heads_first.attention(query, key, value, options)
     (q, k, v), leading = (
         ([query, key, value], tuple(query.shape[:2]))
         if has_four_axes
@@ -55,6 +61,35 @@ def scaled_dot_product_attention(
     return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
 
 
+class _Switch:
+    """PyTorch takes one kernel for an operator, so blocks that nest or overlap share it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._blocks = 0
+        self._registration = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._blocks == 0:
+                library = self._registration.enter_context(_scoped_library("aten", "IMPL"))
+                # Inference mode skips the autograd keys.
+                for key in ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA"):
+                    library.impl("scaled_dot_product_attention", scaled_dot_product_attention, key)
+                # Tracers remember that those keys had no kernel.
+                torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear()
+            self._blocks += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._blocks -= 1
+            if self._blocks == 0:
+                self._registration.close()
+
+
+_SWITCH = _Switch()
+
+
 @contextmanager
 def serving_sdpa() -> Iterator[None]:
     """Sends all of this process's `scaled_dot_product_attention` calls to onepass.
@@ -64,15 +99,7 @@ def serving_sdpa() -> Iterator[None]:
     """
     # torch.compile's disk cache does not know who serves an operator, or with what arguments.
     tag = f"{torch.compiler.config.cache_key_tag} onepass {onepass.__version__} {OPTIONS_SCHEMA}"
-    with (
-        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
-        torch.library._scoped_library("aten", "IMPL") as library,
-    ):
-        # Inference mode skips the autograd keys.
-        for key in ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA"):
-            library.impl("scaled_dot_product_attention", scaled_dot_product_attention, key)
-        # Tracers remember that those keys had no kernel.
-        torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear()
+    with torch.compiler.config.patch(cache_key_tag=tag), _SWITCH:  # type: ignore[attr-defined]
         yield
 
 

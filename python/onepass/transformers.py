@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, masking_uti
 
 import onepass
 from onepass._adapters import torch_heads_first
-from onepass._attention import Alignment, Window
+from onepass._options import Alignment, Options, Window
 
 __all__ = ["register"]
 
@@ -168,10 +168,12 @@ def _attention(
     has_only_lengths = cu_seq_lens_q is None and (mask.keep is None or left_padding is not None)
     is_plain = has_only_lengths and bias is None and not dropout
     if is_plain and torch_heads_first.suffices(query, key, value, s_aux):
-        out = torch_heads_first.attention(
-            query, key, value, mask.causal, mask.align, scaling, mask.window, softcap, s_aux,
-            _on(query, seqused_k), _on(query, left_padding),
+        plain = Options(
+            causal=mask.causal, window=mask.window, align=mask.align, scale=scaling,
+            softcap=softcap, sinks=s_aux, seqused_k=_on(query, seqused_k),
+            left_padding=_on(query, left_padding),
         )  # fmt: skip
+        out = torch_heads_first.attention(query, key, value, plain)
         return out.transpose(1, 2).contiguous(), None
 
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))

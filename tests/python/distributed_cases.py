@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 import onepass
 from bench.reference import Expected
+from onepass import masks
 from onepass.distributed import _ring, attention, decode, shard, unshard
 from support import PagedBatch, assert_accurate, integers, qkv, reference, starts
 
@@ -252,6 +253,7 @@ def bad_calls_raise_on_every_rank():
         (decode, usual, {"q": q[:, :1]}, "agree about q's shape"),
         (decode, usual, {"softcap": 3.0}, "agree about softcap"),
         (decode, usual, {"causal": True}, "pass total_seqused_k"),
+        (decode, usual, {"mask": masks.prefix_lm(integers([9], "cpu"))}, "no sparse mask"),
         (decode, usual, {"q": q.clone().requires_grad_()}, "no backward pass"),
     ]
     last = dist.get_rank() == dist.get_world_size() - 1

@@ -91,6 +91,12 @@ def test_a_gradient_that_is_not_computed_is_an_error(wrap, message, options):
         wrap(layer)(*trainable("cpu"), **options)
 
 
+def test_wider_queries_are_refused_before_the_forward_pass():
+    q, k, v = qkv("cpu")
+    with pytest.raises(NotImplementedError, match="float32 q over a 16-bit k"):
+        onepass.attention(q.float().requires_grad_(), k, v)
+
+
 def test_a_narrow_cache_has_no_gradients():
     q, k, v = qkv("cpu")
     k, v = (x.to(torch.float8_e4m3fn) for x in (k, v))

@@ -303,6 +303,10 @@ def test_misuse():
         onepass.attention(*inputs_on("cpu"), mask=masks.prepare(mask, q, k, v))
     with pytest.raises(ValueError, match="only if it has a pattern or a function"):
         masks.prepare(None, q, k, v)
+    with pytest.raises(TypeError, match="out must be what"):
+        masks.prepare(mask, q, k, v, out=mask)
+    with pytest.raises(TypeError, match="block must be an integer"):
+        onepass.attention(q, k, v, mask=masks.blocks(torch.ones(70, 70).bool(), None))
     with pytest.raises(ValueError, match="dbias needs bias"):
         onepass.attention_backward(q, q, k, v, *attend(q, k, v), dbias=True)
     with pytest.raises(ValueError, match="dbias must be bfloat16, like bias"):

@@ -161,6 +161,15 @@ def test_the_switch_serves_an_imported_function_until_it_ends(device, mode):
         assert served_by_pytorch(lambda: theirs(*inputs))
 
 
+def test_blocks_of_the_switch_may_nest():
+    inputs = tensors("cpu", *[(2, 4)] * 3)
+    with serving_sdpa():
+        with serving_sdpa():
+            assert not served_by_pytorch(lambda: theirs(*inputs))
+        assert not served_by_pytorch(lambda: theirs(*inputs))
+    assert served_by_pytorch(lambda: theirs(*inputs))
+
+
 def test_the_switch_trains_a_model_under_autocast(device):
     layer = torch.nn.TransformerEncoderLayer(128, 2, 64, dropout=0, batch_first=True).to(device)
     x, dout = torch.randn(2, 2, 50, 128, device=device)

@@ -1,12 +1,13 @@
 """torch.compile and PyTorch's other tracers."""
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import onepass
-from support import PagedBatch, output_of, qkv, start_python, starts
+from support import PagedBatch, compiled_for, output_of, qkv, start_python, starts
 
 
 @pytest.fixture(autouse=True)
@@ -76,14 +77,27 @@ def test_inductor_with_a_plan():
 def test_the_operator_keeps_pytorchs_rules(device, return_lse):
     from onepass._adapters import torch_operator  # noqa: F401 - It registers the operator.
     from onepass._adapters.torch_flattening import flattened
+    from onepass._options import Options
 
-    arguments = (
-        *qkv(device), torch.bfloat16, return_lse, None, None, None,
-        True, "bottom_right", *[None] * 5, 0, 1, 0, False, False, None,
-        *flattened([None] * 14, None),
-    )  # fmt: skip
+    arguments = *qkv(device), torch.bfloat16, return_lse, *flattened(Options(causal=True))
     results = torch.library.opcheck(torch.ops.onepass.attention.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
+
+
+def test_numpy_scalars_serve_as_options_of_a_compiled_call():
+    def call(q, k, v):
+        return onepass.attention(
+            q, k, v, scale=1 / np.sqrt(50), softcap=np.float32(9), window=(np.int64(9), 0)
+        )
+
+    inputs = qkv("cpu")
+    assert torch.equal(compiled_for("cpu", call)(*inputs), call(*inputs))
+
+
+def test_a_traced_scale_is_not_silently_a_constant():
+    scale = torch.ones((), requires_grad=True)
+    with pytest.raises(TypeError, match="scale must be a constant"):
+        make_fx(lambda q, k, v: onepass.attention(q, k, v, scale=scale))(*qkv("cpu"))
 
 
 class Layer(torch.nn.Module):

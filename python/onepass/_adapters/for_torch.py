@@ -12,10 +12,12 @@ from torch.compiler import is_dynamo_compiling
 from onepass import _native
 from onepass._adapters.torch_training import autocast, needs_gradients, refuse_tangents
 from onepass._cache import Update
-from onepass._variants import Variant
+from onepass._options import Options, PlainOptions
 
 
 def _export(name: str, tensor: Tensor) -> tuple[object, None]:
+    if tensor.is_neg():  # DLPack would give its values without their sign.
+        raise ValueError(f"{name} is a lazily negated view: pass {name}.resolve_neg()")
     try:
         return _to_dlpack(tensor), None
     except (BufferError, RuntimeError) as error:
@@ -63,93 +65,80 @@ def new_seed(like: Tensor, value: int | None) -> Tensor:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, alibi_slopes: Tensor | None,
-    sinks: Tensor | None, metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
-    variant: Variant | None, out: Tensor | None, return_lse: bool,
-) -> Any:  # fmt: skip
+    q: Tensor, k: Tensor, v: Tensor, options: PlainOptions, out: Tensor | None, return_lse: bool
+) -> Any:
     if _is_any_autocast_enabled() and out is None:
-        q, k, v = autocast(q, k, v, qv, metadata, settings)
+        q, k, v = autocast(q, k, v, Options(*options))
     if forward_ad._current_level >= 0:
-        refuse_tangents(variant, q=q, k=k, v=v, qv=qv, alibi_slopes=alibi_slopes, sinks=sinks)
-    # The first two terms only spare most calls the third.
-    trains = (
-        is_grad_enabled()
-        and (
+        refuse_tangents(q, k, v, Options(*options))
+    trains = False
+    if is_grad_enabled():
+        sinks, alibi_slopes, qv, variant = options[0], options[1], options[2], options[-1]
+        # This test only spares most calls the full one. Descales come with a narrow k.
+        if (
             q.requires_grad
             or (isinstance(k, Tensor) and (k.requires_grad or k.element_size() == 1))
             or (isinstance(v, Tensor) and v.requires_grad)
             or (sinks is not None and getattr(sinks, "requires_grad", False))
             or (out is not None and getattr(out, "requires_grad", False))
             or not (qv is None and alibi_slopes is None and variant is None)
-        )
-        and needs_gradients(q, k, v, qv, alibi_slopes, sinks, metadata, settings, variant, out)
-    )
+        ):
+            named = Options(*options)
+            trains = needs_gradients(q, k, v, named, out)
 
     if is_traced():
         from onepass._adapters.torch_operator import traced_attention
 
-        result = traced_attention(
-            q, k, v, qv, alibi_slopes, sinks, metadata, settings, variant, out,
-            return_lse or trains,
-        )  # fmt: skip
+        result = traced_attention(q, k, v, Options(*options), out, return_lse or trains)
     elif trains:
         from onepass._adapters.torch_autograd import attend
 
-        result = attend(
-            q, k, v, sinks, variant and variant.bias, alibi_slopes, metadata, settings, variant
-        )
+        result = attend(q, k, v, named)
     else:
-        result = _native.attention(
-            FRAMEWORK, q, k, v, qv, alibi_slopes, sinks, metadata, settings, variant, out,
-            return_lse,
-        )  # fmt: skip
+        result = _native.attention(FRAMEWORK, q, k, v, options, out, return_lse)
         if out is not None:
             mark_written(out)
     return result[0] if trains and not return_lse else result
 
 
 def attention_backward(
-    inputs: tuple[Tensor | None, ...], lengths: tuple[Tensor | None, ...],
-    settings: tuple[Any, ...], variant: Variant | None, gradients: tuple[Any, ...],
+    q: Tensor, k: Tensor, v: Tensor, options: Options, results: tuple[Tensor | None, ...],
+    gradients: tuple[Any, ...],
 ) -> tuple[Tensor, ...]:  # fmt: skip
+    inputs = q, k, v, *results, options.sinks, options.alibi_slopes
     # The operator also puts a node in autograd's graph that refuses a second derivative.
-    if is_traced() or _any_needs_gradient(inputs if variant is None else (*inputs, variant.bias)):
+    if is_traced() or _any_needs_gradient((*inputs, options.variant and options.variant.bias)):
         from onepass._adapters.torch_backward_operator import operator_backward
         from onepass._adapters.torch_operator import filled
 
         dbias = gradients[3]
         is_given = isinstance(dbias, Tensor)
-        results = operator_backward(inputs, lengths, settings, variant, is_given or bool(dbias))
+        found = operator_backward(q, k, v, options, results, is_given or bool(dbias))
         if is_given:
-            results[-1] = filled(dbias, results[-1])
-        return *map(filled, gradients[:3], results[:3]), *results[3:]
-    written = _native.attention_backward(FRAMEWORK, inputs, lengths, settings, variant, gradients)
+            found[-1] = filled("dbias", dbias, found[-1])
+        return *map(filled, ("dq", "dk", "dv"), gradients[:3], found[:3]), *found[3:]
+    written = _native.attention_backward(FRAMEWORK, q, k, v, options, results, gradients)
     _mark_all_written(*gradients)
     return written
 
 
-def plan(
-    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, alibi_slopes: Tensor | None,
-    sinks: Tensor | None, metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
-    out: Tensor | None,
-) -> Any:  # fmt: skip
+def plan(q: Tensor, k: Tensor, v: Tensor, options: Options, out: Tensor | None) -> Any:
     if is_traced():
         from onepass._adapters.torch_operator import traced_plan
 
-        return traced_plan(q, k, v, qv, alibi_slopes, sinks, metadata, settings, out)
-    return _native.plan(FRAMEWORK, q, k, v, qv, alibi_slopes, sinks, metadata, settings, out)
+        return traced_plan(q, k, v, options, out)
+    return _native.plan(FRAMEWORK, q, k, v, options, out)
 
 
 def mask_tiles(
-    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, metadata: tuple[Tensor | None, ...],
-    settings: tuple[Any, ...], variant: Variant,
-) -> Tensor | None:  # fmt: skip
+    q: Tensor, k: Tensor, v: Tensor, options: Options, out: Tensor | None
+) -> Tensor | None:
     # Their size is no expression that a tracer could follow, and a call can do without them.
     if is_traced():
-        if variant.tiles() is not None:
+        if out is not None:
             raise NotImplementedError("onepass.masks.prepare takes no out while it is traced")
         return None
-    tiles: Tensor = _native.mask_tiles(FRAMEWORK, q, k, v, qv, metadata, settings, variant)
+    tiles: Tensor = _native.mask_tiles(FRAMEWORK, q, k, v, options, out)
     mark_written(tiles)
     return tiles
 

@@ -7,35 +7,29 @@ from torch import Tensor
 
 from onepass import _native
 from onepass._adapters.for_torch import FRAMEWORK
-from onepass._adapters.torch_flattening import FLAT_SCHEMA, flattened, unflattened
-from onepass._adapters.torch_training import LENGTHS
-from onepass._variants import Variant
+from onepass._adapters.torch_flattening import OPTIONS_SCHEMA, flattened, unflattened
+from onepass._options import Options
 
 
 @torch.library.custom_op(
     "onepass::attention_backward",
     mutates_args=(),
-    schema="(Tensor dout, Tensor? dlse, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
-    "Tensor? alibi_slopes, Tensor? sinks, bool causal, str align, SymInt? left, SymInt? right, "
-    "SymInt? chunk, float? scale, float? softcap, SymInt sm_margin, bool wants_dbias, "
-    f"{FLAT_SCHEMA}) -> Tensor[]",
+    schema="(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, "
+    f"bool wants_dbias, {OPTIONS_SCHEMA}) -> Tensor[]",
 )
-def _backward(*arguments: Any) -> list[Tensor]:
-    causal, align, left, right, chunk, scale, softcap, sm_margin, wants_dbias, *flat = arguments[9:]
-    lengths, variant = unflattened(flat, LENGTHS)
-    settings = causal, align, (left, right), chunk, scale, softcap, sm_margin
-    wanted = None, None, None, wants_dbias
-    return list(
-        _native.attention_backward(FRAMEWORK, arguments[:9], lengths, settings, variant, wanted)
-    )
+def _backward(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None,
+    wants_dbias: bool, *flat: Any,
+) -> list[Tensor]:  # fmt: skip
+    results, wanted = (out, lse, dout, dlse), (None, None, None, wants_dbias)
+    return list(_native.attention_backward(FRAMEWORK, q, k, v, unflattened(flat), results, wanted))
 
 
 @_backward.register_fake
 def _backward_shapes(
-    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor,
-    alibi_slopes: Tensor | None, sinks: Tensor | None, *options: Any,
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None,
+    wants_dbias: bool, sinks: Tensor | None, bias: Tensor, *flat: Any,
 ) -> list[Tensor]:  # fmt: skip
-    wants_dbias, bias = options[8:10]
     dsinks = [] if sinks is None else [q.new_empty(sinks.shape, dtype=torch.float32)]
     dbias = [bias.new_empty(bias.shape)] if wants_dbias else []
     return [x.new_empty(x.shape) for x in (q, k, v)] + dsinks + dbias
@@ -49,15 +43,10 @@ _backward.register_autograd(_refuse_second_derivative)
 
 
 def operator_backward(
-    inputs: tuple[Tensor | None, ...], lengths: tuple[Tensor | None, ...],
-    settings: tuple[Any, ...], variant: Variant | None, wants_dbias: bool,
+    q: Tensor, k: Tensor, v: Tensor, options: Options, results: tuple[Tensor | None, ...],
+    wants_dbias: bool,
 ) -> list[Tensor]:  # fmt: skip
-    if wants_dbias and (variant is None or variant.bias is None):
+    if wants_dbias and (options.variant is None or options.variant.bias is None):
         raise ValueError("dbias needs bias")
-    causal, align, window, *others = settings
-    left, right = (None, None) if window is None else window
-    flat = flattened(lengths, variant)
-    gradients: list[Tensor] = _backward(
-        *inputs, causal, align, left, right, *others, wants_dbias, *flat
-    )
+    gradients: list[Tensor] = _backward(q, k, v, *results, wants_dbias, *flattened(options))
     return gradients

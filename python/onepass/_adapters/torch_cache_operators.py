@@ -9,12 +9,10 @@ from torch import Tensor
 from onepass import _native
 from onepass._adapters.for_torch import FRAMEWORK
 from onepass._adapters.torch_operator import filled
-from onepass._cache import Update
-
-_WRITTEN = ("k_cache", "v_cache", "k_scale", "v_scale")
+from onepass._cache import WRITTEN, Update
 
 
-@torch.library.custom_op("onepass::write_cache", mutates_args=_WRITTEN)
+@torch.library.custom_op("onepass::write_cache", mutates_args=WRITTEN)
 def traced_write_cache(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, k_descale: Tensor | None,
     v_descale: Tensor | None, k_scale: Tensor | None, v_scale: Tensor | None, slots: Tensor,
@@ -28,7 +26,7 @@ def _no_shapes(*arguments: object) -> None:
     return None
 
 
-@torch.library.custom_op("onepass::append", mutates_args=_WRITTEN)
+@torch.library.custom_op("onepass::append", mutates_args=WRITTEN)
 def _append(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, k_descale: Tensor | None,
     v_descale: Tensor | None, k_scale: Tensor | None, v_scale: Tensor | None,
@@ -77,4 +75,4 @@ def traced_merge(
 ) -> tuple[Tensor, Tensor]:
     dtype = outs[0].dtype if out is None else out.dtype
     new_out, new_lse = _merge(list(outs), list(lses), dtype)
-    return filled(out, new_out), filled(lse, new_lse)
+    return filled("out", out, new_out), filled("lse", lse, new_lse)

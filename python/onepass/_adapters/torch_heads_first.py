@@ -3,8 +3,6 @@
 PyTorch takes as long to make the four transposed views as onepass does for the rest of a call.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
@@ -12,9 +10,9 @@ from torch.autograd import forward_ad
 
 from onepass import _native
 from onepass._adapters.for_torch import describe_torch, is_traced
+from onepass._options import Options
 
 _FRAMEWORK = describe_torch(heads_first=True)
-_NO_SCALES_OR_PLAN = (None,) * 7
 
 
 def suffices(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> bool:
@@ -27,11 +25,7 @@ def suffices(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> bo
     return not (trains or (sinks is not None and sinks.requires_grad))
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, align: str, scale: float | None,
-    window: Any = None, softcap: float | None = None, sinks: Tensor | None = None,
-    seqused_k: Tensor | None = None, left_padding: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
     """As in PyTorch's own attention, the result's axes lie in memory as q's do."""
     batch, heads, tokens, dim = q.shape
     if (value_dim := v.shape[3]) == dim:
@@ -40,9 +34,5 @@ def attention(
         out = q.new_empty(batch, heads, tokens, value_dim)
     else:
         out = q.new_empty(batch, tokens, heads, value_dim).transpose(1, 2)
-    metadata = (None, None, None, seqused_k, None, None, left_padding, *_NO_SCALES_OR_PLAN)
-    settings = (causal, align, window, None, scale, softcap, 0, 1, 0, False, False, None)
-    result: Tensor = _native.attention(
-        _FRAMEWORK, q, k, v, None, None, sinks, metadata, settings, None, out, False
-    )
-    return result
+    _native.attention(_FRAMEWORK, q, k, v, options, out)
+    return out

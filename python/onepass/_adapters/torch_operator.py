@@ -11,37 +11,9 @@ from onepass._adapters import (
     torch_backward_operator,  # noqa: F401 - A graph from the disk cache calls it without tracing.
 )
 from onepass._adapters.for_torch import FRAMEWORK
-from onepass._adapters.torch_flattening import FLAT_LENGTH, FLAT_SCHEMA, flattened, unflattened
-from onepass._adapters.torch_training import METADATA, needs_gradients
-from onepass._variants import Variant
-
-# What both operators end with: `_flattened`'s result.
-OPTIONS_SCHEMA = (
-    "Tensor? qv, Tensor? alibi_slopes, Tensor? sinks, "
-    "bool causal, str align, SymInt? left, SymInt? right, SymInt? chunk, float? scale, "
-    "float? softcap, SymInt sm_margin, SymInt cp_world_size, SymInt cp_rank, "
-    f"bool batch_invariant, bool quantize, SymInt? max_seqlen_q, {FLAT_SCHEMA}"
-)
-
-
-def _flattened(
-    qv: Tensor | None, alibi_slopes: Tensor | None, sinks: Tensor | None,
-    metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...], variant: Variant | None,
-) -> tuple[Any, ...]:  # fmt: skip
-    """The options of a native call, in types that an operator takes."""
-    causal, align, window, *others, max_seqlen_q = settings
-    left, right = (None, None) if window is None else window
-    hint = None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q
-    flat = flattened(metadata, variant)
-    return qv, alibi_slopes, sinks, causal, align, left, right, *others, hint, *flat
-
-
-def _unflattened(
-    options: tuple[Any, ...],
-) -> tuple[Any, Any, Any, tuple[Any, ...], tuple[Any, ...], Variant | None]:
-    qv, alibi_slopes, sinks, causal, align, left, right, *others = options[:-FLAT_LENGTH]
-    metadata, variant = unflattened(options[-FLAT_LENGTH:], METADATA)
-    return qv, alibi_slopes, sinks, metadata, (causal, align, (left, right), *others), variant
+from onepass._adapters.torch_flattening import OPTIONS_SCHEMA, flattened, unflattened
+from onepass._adapters.torch_training import needs_gradients
+from onepass._options import Options
 
 
 def _new_out(q: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
@@ -49,13 +21,14 @@ def _new_out(q: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
     return q.new_empty((*q.shape[:-1], value_dim), dtype=dtype)
 
 
-def filled(out: Tensor | None, result: Tensor) -> Tensor:
-    if out is None:
+def filled(name: str, given: Tensor | None, result: Tensor) -> Tensor:
+    """The caller's tensor, if there is one, with the result copied into it."""
+    if given is None:
         return result
     # `copy_` would broadcast, convert and move without a word.
-    if out.shape != result.shape or out.dtype != result.dtype or out.device != result.device:
-        raise ValueError("out must have the result's type, device and shape")
-    return out.copy_(result)
+    if given.shape != result.shape or given.dtype != result.dtype or given.device != result.device:
+        raise ValueError(f"{name} must have the result's type, device and shape")
+    return given.copy_(result)
 
 
 @torch.library.custom_op(
@@ -65,17 +38,17 @@ def filled(out: Tensor | None, result: Tensor) -> Tensor:
     f"{OPTIONS_SCHEMA}) -> (Tensor, Tensor)",
 )
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype, return_lse: bool, *options: Any
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype, return_lse: bool, *flat: Any
 ) -> tuple[Tensor, Tensor]:
     out = _new_out(q, v, out_dtype)
-    result = _native.attention(FRAMEWORK, q, k, v, *_unflattened(options), out, return_lse)
+    result = _native.attention(FRAMEWORK, q, k, v, unflattened(flat), out, return_lse)
     # An operator's results are fixed in number, so an empty tensor stands for no LSE.
     return out, result[1] if return_lse else q.new_empty(0, dtype=torch.float32)
 
 
 @_attention.register_fake
 def _attention_shapes(
-    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype, return_lse: bool, *options: object
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype, return_lse: bool, *flat: object
 ) -> tuple[Tensor, Tensor]:
     *batch, tokens, heads, _ = q.shape
     lse_shape = (*batch, heads, tokens) if return_lse else (0,)
@@ -83,42 +56,36 @@ def _attention_shapes(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, out_dtype, return_lse, *options = inputs
-    qv, alibi_slopes, sinks, metadata, settings, variant = _unflattened(tuple(options))
+    q, k, v, out_dtype, return_lse, *flat = inputs
+    options = unflattened(flat)
     # A graph that was traced without gradients may be run with them. Then the adapter has neither
     # refused what has none, nor asked for LSE.
-    needs_gradients(q, k, v, qv, alibi_slopes, sinks, metadata, settings, variant, None)
+    needs_gradients(q, k, v, options, None)
     out, lse = output
     if not return_lse:
         ctx.mark_non_differentiable(lse)
-        _, lse = _attention(q, k, v, out_dtype, True, *options)
-    torch_autograd.save(ctx, (q, k, v, out, lse, alibi_slopes, sinks), metadata, settings, variant)
-    ctx.option_count, ctx.array_count = len(options), len(options[1 - FLAT_LENGTH])
+        _, lse = _attention(q, k, v, out_dtype, True, *flat)
+    torch_autograd.save(ctx, (q, k, v, out, lse), options)
+    _sinks, _bias, arrays, *others = flat
+    ctx.no_gradients = [None] * len(arrays), *[None] * len(others)
 
 
 def _gradients(ctx: Any, *cotangents: Tensor | None) -> tuple[object, ...]:
     dq, dk, dv, dsinks, dbias = torch_autograd.gradients(ctx, *cotangents)
-    options: list[object] = [None] * ctx.option_count
-    options[2] = dsinks
-    options[-FLAT_LENGTH] = dbias
-    options[1 - FLAT_LENGTH] = [None] * ctx.array_count
-    return dq, dk, dv, None, None, *options
+    return dq, dk, dv, None, None, dsinks, dbias, *ctx.no_gradients
 
 
 _attention.register_autograd(_gradients, setup_context=_save)
 
 
 def traced_attention(
-    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, alibi_slopes: Tensor | None,
-    sinks: Tensor | None, metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
-    variant: Variant | None, out: Tensor | None, return_lse: bool,
-) -> Any:  # fmt: skip
+    q: Tensor, k: Tensor, v: Tensor, options: Options, out: Tensor | None, return_lse: bool
+) -> Any:
     out_dtype = q.dtype
     if out_dtype == torch.float8_e4m3fn:
         out_dtype = torch.bfloat16 if out is None else out.dtype
-    options = _flattened(qv, alibi_slopes, sinks, metadata, settings, variant)
-    result, lse = _attention(q, k, v, out_dtype, return_lse, *options)
-    result = filled(out, result)
+    result, lse = _attention(q, k, v, out_dtype, return_lse, *flattened(options))
+    result = filled("out", out, result)
     return (result, lse) if return_lse else result
 
 
@@ -127,24 +94,19 @@ def traced_attention(
     mutates_args=(),
     schema=f"(Tensor q, Tensor k, Tensor v, {OPTIONS_SCHEMA}) -> Tensor",
 )
-def _plan(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
-    result: Tensor = _native.plan(FRAMEWORK, q, k, v, *_unflattened(options)[:5], None)
+def _plan(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Tensor:
+    result: Tensor = _native.plan(FRAMEWORK, q, k, v, unflattened(flat), None)
     return result
 
 
 @_plan.register_fake
-def _plan_shape(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
-    *_, (cu_seqlens_q, *_), _, _ = _unflattened(options)
+def _plan_shape(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Tensor:
+    cu_seqlens_q = unflattened(flat).cu_seqlens_q
     batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
     # The size is linear in the batch, which must stay a symbol here.
     header = _native.plan_words(0)
     return q.new_empty(header + (_native.plan_words(1) - header) * batch, dtype=torch.int32)
 
 
-def traced_plan(
-    q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, alibi_slopes: Tensor | None,
-    sinks: Tensor | None, metadata: tuple[Tensor | None, ...], settings: tuple[Any, ...],
-    out: Tensor | None,
-) -> Tensor:  # fmt: skip
-    options = _flattened(qv, alibi_slopes, sinks, metadata, settings, None)
-    return filled(out, _plan(q, k, v, *options))
+def traced_plan(q: Tensor, k: Tensor, v: Tensor, options: Options, out: Tensor | None) -> Tensor:
+    return filled("out", out, _plan(q, k, v, *flattened(options)))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 import onepass
-from onepass._backward import MAX_HEAD_SIZE
+from onepass._options import MAX_HEAD_SIZE_FOR_GRADIENTS
 
 Options = dict[str, Any]
 WindowSize = Sequence[int]
@@ -41,7 +41,8 @@ class _ForwardOnly(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *cotangents: Tensor) -> NoReturn:
         raise NotImplementedError(
-            f"a call with pages, qv, float8 or a head size above {MAX_HEAD_SIZE} has no gradients"
+            f"a call with pages, qv, float8 or a head size above {MAX_HEAD_SIZE_FOR_GRADIENTS} "
+            "has no gradients"
         )
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import onepass
-from onepass._backward import MAX_HEAD_SIZE
+from onepass._options import MAX_HEAD_SIZE_FOR_GRADIENTS
 from onepass.compat._mapping import (
     WindowSize,
     append,
@@ -28,7 +28,9 @@ _MOST_PARTS = 32  # Of one `onepass.merge`.
 
 def _attention_for(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None) -> Callable[..., Any]:
     if (q.requires_grad or k.requires_grad or v.requires_grad) and (
-        qv is not None or k.element_size() == 1 or v.shape[-1] > MAX_HEAD_SIZE
+        qv is not None
+        or k.element_size() == 1
+        or max(q.shape[-1], v.shape[-1]) > MAX_HEAD_SIZE_FOR_GRADIENTS
     ):
         return forward_only
     return onepass.attention

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import onepass
+from onepass._variants import Mask
 from onepass.distributed._agreement import Group, agreement, rank_and_size, require_tensors
 from onepass.distributed._sharding import gathered
 
@@ -22,6 +23,11 @@ def _local_options(options: dict[str, Any], rank: int, size: int) -> dict[str, A
     for name in _NOT_THE_CALLERS:
         if name in options:
             raise TypeError(f"decode takes no {name}")
+    if isinstance(options.get("mask"), Mask) or options.get("score_function") is not None:
+        raise NotImplementedError(
+            "decode takes no sparse mask or score_function, which would need each key's position: "
+            "pass a boolean mask or a bias for this rank's keys"
+        )
     if rank > 0:
         options = options | {"sinks": None}  # They must count once.
     if options.get("total_seqused_k") is not None:
@@ -44,7 +50,7 @@ def decode(q: Tensor, k: Tensor, v: Tensor, *, group: Group = None, **options: A
         group: The ranks that share the cache, all of which must call. The default is all ranks.
         **options: Those of `onepass.attention`. Lengths and pages describe this rank's part. With
             `total_seqused_k`, key `j` of a sequence is on rank `j % ranks`. Without it the keys
-            may be dealt in any way, and there is no mask.
+            may be dealt in any way, and no option may depend on their positions.
     """
     rank, size = rank_and_size(group)
     with agreement("decode", group) as call:
