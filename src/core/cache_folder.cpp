@@ -27,7 +27,7 @@ std::uint64_t checksum(std::string_view bytes) {
 }
 
 CacheFolder CacheFolder::from_environment() {
-  if (const auto folder = os::environment("ONEPASS_CACHE_DIR")) return CacheFolder(*folder);
+  if (const auto folder = os::environment_path("ONEPASS_CACHE_DIR")) return CacheFolder(*folder);
   if (const auto folder = os::user_cache_folder()) return CacheFolder(*folder / "onepass");
   return CacheFolder({});
 }

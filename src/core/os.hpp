@@ -1,7 +1,9 @@
 // The few calls that differ between operating systems.
 #pragma once
 
+#include <cstddef>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,16 +12,29 @@
 namespace onepass::os {
 
 /// An environment variable's value, or nothing if it is unset or empty.
-std::optional<std::string> environment(const char* name);
+std::optional<std::filesystem::path> environment_path(const char* name);
+
+inline std::optional<std::string> environment(const char* name) {
+  if (const auto value = environment_path(name)) return value->string();
+  return std::nullopt;
+}
+
+struct ThreadMemory {
+  std::shared_ptr<void> data;
+  std::size_t bytes = 0;
+};
+
+/// What the calling thread keeps between calls. It is released when the thread ends.
+ThreadMemory& thread_memory();
 
 /// A shared library. It stays loaded until the process ends.
 class Library {
  public:
   /// `name` is a path, or a file name for the loader to look for. A failure's reason goes to `why`.
-  static std::optional<Library> open(const std::string& name, std::string* why = nullptr);
+  static std::optional<Library> open(const std::filesystem::path& name, std::string* why = nullptr);
 
   /// The library of this file name, if the process has loaded it already.
-  static std::optional<Library> find_loaded(const std::string& name);
+  static std::optional<Library> find_loaded(const std::filesystem::path& name);
 
   /// Null if the library has no such function.
   template <typename FunctionPointer>
@@ -41,10 +56,11 @@ class Library {
 std::optional<std::filesystem::path> user_cache_folder();
 
 /// Creates the folder, with its parents, for this user alone. One that exists is left as it is.
+/// On Windows it inherits its parent's permissions, which are private in the user's cache folder.
 std::error_code create_private_folder(const std::filesystem::path& folder);
 
 /// The contents of a regular file of at most `max_bytes` that only this user, or the administrator,
-/// can have written. Nothing for any other path.
+/// can have written. Nothing for any other path. On Windows the folder's permissions are trusted.
 std::optional<std::string> read_trusted_file(const std::filesystem::path& path,
                                              std::size_t max_bytes);
 

@@ -1,9 +1,7 @@
 #include "cpu/instruction_sets.hpp"
 
-#ifdef __x86_64__
+#if defined(__x86_64__) && defined(__linux__)
 #include <cpuid.h>
-#endif
-#ifdef __linux__
 #include <sys/syscall.h>
 #include <unistd.h>
 #endif
@@ -11,11 +9,10 @@
 namespace onepass::cpu {
 namespace {
 
-#ifdef __x86_64__
+#if defined(__x86_64__) && defined(__linux__)
 
 /// Linux saves the tile registers only for a process that has asked it to.
 bool obtain_amx() {
-#ifdef __linux__
   constexpr unsigned kTilesAndBFloat16 = 1U << 24 | 1U << 22;
   constexpr int kRequestPermission = 0x1023;
   constexpr int kTileData = 18;
@@ -24,9 +21,6 @@ bool obtain_amx() {
   return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
          (features & kTilesAndBFloat16) == kTilesAndBFloat16 &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-#else
-  return false;
-#endif
 }
 
 #endif
@@ -43,7 +37,9 @@ std::vector<InstructionSet> supported_instruction_sets() {
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
   std::vector<InstructionSet> sets;
+#ifdef __linux__
   if (has_bf16 && obtain_amx()) sets.push_back({"amx", &kAvx512Kernels, &kAmxKernels});
+#endif
   if (has_avx512) sets.push_back({"avx512", &kAvx512Kernels});
   if (has_bf16) {
     // Intel's dot products are slower than its float32 products of the same values.

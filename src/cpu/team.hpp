@@ -6,6 +6,7 @@
 #include <atomic>
 #include <memory>
 
+#include "core/os.hpp"
 #include "cpu/kernel.hpp"
 #include "onepass/attention.hpp"
 
@@ -67,13 +68,10 @@ class Team {
 
   /// Each calling thread keeps its team's scratch, since fresh pages cost more than a short call.
   [[nodiscard]] Scratch* scratch() const {
-    thread_local std::unique_ptr<Scratch[]> memory;
-    thread_local int capacity = 0;
-    if (!memory || capacity < size_) {
-      memory = std::make_unique_for_overwrite<Scratch[]>(size_);
-      capacity = size_;
-    }
-    return memory.get();
+    os::ThreadMemory& memory = os::thread_memory();
+    const std::size_t bytes = size_ * sizeof(Scratch);
+    if (memory.bytes < bytes) memory = {std::make_unique_for_overwrite<Scratch[]>(size_), bytes};
+    return static_cast<Scratch*>(memory.data.get());
   }
 
   template <typename Body>

@@ -17,8 +17,8 @@ set(places
 find_path(driver_headers cuda.h ${places} VALIDATOR onepass_require_cuda_12 NO_CACHE)
 find_path(nvrtc_headers nvrtc.h ${places} NO_CACHE)
 
-if(NOT driver_headers OR NOT nvrtc_headers)
-  message(STATUS "onepass: no CUDA back end, as cuda.h (12.0 or later) or nvrtc.h was not found")
+if(NOT LINUX OR NOT driver_headers OR NOT nvrtc_headers)
+  message(STATUS "onepass: no CUDA back end, which needs Linux, cuda.h (12.0 or later) and nvrtc.h")
   target_sources(onepass PRIVATE absent/backend.cpp)
   return()
 endif()

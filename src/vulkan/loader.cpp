@@ -8,13 +8,21 @@
 namespace onepass::vulkan {
 namespace {
 
+#ifdef _WIN32
+constexpr const char* kLoader = "vulkan-1.dll";
+constexpr const char* kLoaderAdvice = "install your GPU's driver, which brings it";
+#else
+constexpr const char* kLoader = "libvulkan.so.1";
+constexpr const char* kLoaderAdvice =
+    "install it (libvulkan1 on Debian) and your GPU's Vulkan driver";
+#endif
+
 PFN_vkVoidFunction instance_function(VkInstance instance, const char* name) {
   static const auto kFind = [] {
     std::string why;
-    const auto loader = os::Library::open("libvulkan.so.1", &why);
+    const auto loader = os::Library::open(kLoader, &why);
     if (!loader) {
-      fail(ErrorCode::kUnavailable, "the Vulkan loader is missing (", why,
-           "): install it (libvulkan1 on Debian) and your GPU's Vulkan driver");
+      fail(ErrorCode::kUnavailable, "the Vulkan loader is missing (", why, "): ", kLoaderAdvice);
     }
     return loader->function<PFN_vkGetInstanceProcAddr>("vkGetInstanceProcAddr");
   }();

@@ -1,6 +1,6 @@
 add_subdirectory(${PROJECT_SOURCE_DIR}/examples examples)
 
-if(NOT ONEPASS_PYTHON)
+if(NOT ONEPASS_PYTHON AND NOT CMAKE_CROSSCOMPILING)
   # The examples again, as a separate project that finds the installed package.
   string(TOUPPER "${CMAKE_BUILD_TYPE}" type)
   set(prefix ${CMAKE_CURRENT_BINARY_DIR}/prefix)
@@ -32,13 +32,17 @@ if(NOT TARGET GTest::gmock_main)
   return()
 endif()
 
+add_library(system_calls STATIC system_calls.cpp)
+target_include_directories(system_calls INTERFACE .)
+
 include(GoogleTest)
 add_executable(core_tests
   backward_test.cpp c_api_test.cpp cache_test.cpp conformance_test.cpp cpu_test.cpp
-  key_planner_test.cpp planner_test.cpp prefix_search_test.cpp split_planner_test.cpp
+  key_planner_test.cpp os_test.cpp planner_test.cpp prefix_search_test.cpp split_planner_test.cpp
   validate_test.cpp validate_variants_test.cpp variants_test.cpp)
 target_include_directories(core_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(core_tests PRIVATE onepass GTest::gmock_main)
+target_compile_definitions(core_tests PRIVATE ONEPASS_VERSION="${PROJECT_VERSION}")
+target_link_libraries(core_tests PRIVATE onepass system_calls OpenMP::OpenMP_CXX GTest::gmock_main)
 # The work is done in the library. Optimising the tests' macros would double their build time.
 target_compile_options(core_tests PRIVATE -O0)
 gtest_discover_tests(core_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)

@@ -265,9 +265,7 @@ TEST(CApi, KeepsEachThreadsErrorApart) {
   EXPECT_THAT(onepass_last_error(), HasSubstr("problem must not be NULL"));
 }
 
-TEST(CApi, ReportsTheVersion) {
-  EXPECT_THAT(onepass_version(), testing::MatchesRegex("[0-9]+\\.[0-9]+\\.[0-9]+"));
-}
+TEST(CApi, ReportsTheVersion) { EXPECT_STREQ(onepass_version(), ONEPASS_VERSION); }
 
 }  // namespace
 }  // namespace onepass::conformance

@@ -1,6 +1,5 @@
 // Promises of the CPU back end that the conformance suite does not cover.
 #include <gmock/gmock.h>
-#include <sys/mman.h>
 
 #include <cmath>
 #include <cstring>
@@ -16,6 +15,7 @@
 #include "cpu/backend.hpp"
 #include "cpu/splits.hpp"
 #include "onepass/attention.hpp"
+#include "system_calls.hpp"
 
 namespace onepass::conformance {
 namespace {
@@ -174,17 +174,14 @@ TEST(Cpu, KeepsANanQueryToItsOwnRow) {
 
 TEST(Cpu, ReachesElementsBeyond32BitOffsets) {
   constexpr Index kFar = (Index{1} << 31) + 4096;
-  // Address space only: just the pages that are touched get memory.
-  constexpr std::size_t kBytes = 3 * kFar * sizeof(float);
-  void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
-                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (memory == MAP_FAILED) GTEST_SKIP() << "this system will not reserve 24 GiB of address space";
+  const std::shared_ptr<void> memory = reserve_memory((2 * kFar + 1000) * sizeof(float));
+  if (!memory) GTEST_SKIP() << "this system will not reserve 16 GiB of address space";
 
   for (const Axis far_axis : {kBatch, kToken, kHead, kDim}) {
     Tensor::Extents strides{27, 9, 3, 1};
     strides[far_axis] = kFar;
     const auto tensor = [&](Index slot) {
-      return Tensor{.data = static_cast<float*>(memory) + 100 * slot,
+      return Tensor{.data = static_cast<float*>(memory.get()) + 100 * slot,
                     .rank = 4,
                     .shape = {3, 3, 3, 3},
                     .strides = strides};
@@ -202,7 +199,6 @@ TEST(Cpu, ReachesElementsBeyond32BitOffsets) {
     attention(problem);
     EXPECT_EQ(compare(problem), "") << "axis " << far_axis;
   }
-  munmap(memory, kBytes);
 }
 
 TEST(Elements, NarrowTypesHaveTheirDefinedValues) {

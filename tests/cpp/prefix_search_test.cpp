@@ -2,11 +2,10 @@
 #include "core/portable/prefix_search.hpp"
 
 #include <gmock/gmock.h>
+#include <omp.h>
 
 #include <algorithm>
-#include <barrier>
 #include <numeric>
-#include <thread>
 #include <vector>
 
 #include "conformance/random.hpp"
@@ -166,7 +165,8 @@ TEST(PrefixSearch, LeavesNoGroupForALayerWithAWindow) {
   EXPECT_FALSE(step.plan().has_groups());
 }
 
-/// One of a team of real threads, which stand in for those of a GPU.
+/// One of a team of real threads, which stand in for those of a GPU. They are OpenMP's, because
+/// GCC 12's `std::barrier` can sleep for ever on Windows.
 struct TeamMate {
   static constexpr int kSize = 3;
 
@@ -180,15 +180,14 @@ struct TeamMate {
 
   [[nodiscard]] std::vector<int> gather(int value) const {
     board[place] = value;
-    meeting.arrive_and_wait();
+#pragma omp barrier
     std::vector<int> values = board;
-    meeting.arrive_and_wait();
+#pragma omp barrier
     return values;
   }
 
   int place;
   std::vector<int>& board;
-  std::barrier<>& meeting;
 };
 
 TEST(PrefixSearch, GivesATeamTheSamePlanAsOneThread) {
@@ -200,18 +199,14 @@ TEST(PrefixSearch, GivesATeamTheSamePlanAsOneThread) {
     const Call call = validate(together.problem());
     const PrefixSearch search(call.batch, call.prefix_plan());
     std::vector<int> board(TeamMate::kSize);
-    std::barrier<> meeting(TeamMate::kSize);
-    std::vector<std::jthread> threads(TeamMate::kSize);
-    for (int place = 0; place < TeamMate::kSize; ++place) {
-      threads[place] = std::jthread([&, place] {
-        const TeamMate team{place, board, meeting};
-        // Backwards, since a GPU takes the sequences in any order.
-        for (int i = together.batch - 1; i >= 0; --i) search.choose(i, team);
-        meeting.arrive_and_wait();
-        for (int i = together.batch - 1; i >= 0; --i) search.join(i, team);
-      });
+#pragma omp parallel num_threads(TeamMate::kSize)
+    {
+      const TeamMate team{omp_get_thread_num(), board};
+      // Backwards, since a GPU takes the sequences in any order.
+      for (int i = together.batch - 1; i >= 0; --i) search.choose(i, team);
+#pragma omp barrier
+      for (int i = together.batch - 1; i >= 0; --i) search.join(i, team);
     }
-    threads.clear();
     EXPECT_EQ(together.words, alone.words) << "seed " << seed;
   }
 }

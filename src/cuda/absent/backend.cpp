@@ -7,7 +7,7 @@ namespace onepass {
 namespace {
 
 constexpr const char* kReason =
-    "this build of onepass has no CUDA back end, because cuda.h and nvrtc.h were not found; "
+    "this build of onepass has no CUDA back end, which needs Linux, cuda.h and nvrtc.h; there, "
     "install a CUDA 12 or 13 toolkit, set CUDA_HOME to it, and build again";
 
 }  // namespace

@@ -17,7 +17,7 @@ endif()
 add_executable(vulkan_tests conformance_test.cpp device_test.cpp tiling_test.cpp)
 target_include_directories(vulkan_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(vulkan_tests SYSTEM PRIVATE ${ONEPASS_VULKAN_HEADERS})
-target_link_libraries(vulkan_tests PRIVATE onepass GTest::gmock_main)
+target_link_libraries(vulkan_tests PRIVATE onepass system_calls GTest::gmock_main)
 target_compile_options(vulkan_tests PRIVATE -O0)
 
 # Further arguments are the test's environment. The validation layers print what they find.
@@ -33,6 +33,11 @@ onepass_add_vulkan_test(Tilings Tilings.*)
 # This runs the whole suite, on the machine's own drivers.
 onepass_add_vulkan_test(EveryGpu EveryGpu.*)
 set_tests_properties(Vulkan.EveryGpu PROPERTIES SKIP_REGULAR_EXPRESSION "SKIPPED")
+
+# The drivers below are those of Linux.
+if(NOT LINUX)
+  return()
+endif()
 
 cmake_path(GET ONEPASS_VULKAN_HEADERS PARENT_PATH sdk)
 set(places HINTS ${sdk}/share/vulkan PATHS /usr/share/vulkan PATH_SUFFIXES icd.d explicit_layer.d)

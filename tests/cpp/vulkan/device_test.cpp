@@ -14,6 +14,7 @@
 #include "core/os.hpp"
 #include "onepass/attention.hpp"
 #include "onepass/vulkan.hpp"
+#include "system_calls.hpp"
 #include "vulkan/own_device.hpp"
 
 namespace onepass::vulkan {
@@ -123,7 +124,7 @@ TEST_F(Devices, KeepPipelinesOnDiskAndIgnoreDamagedOnes) {
       std::filesystem::path(os::environment("ONEPASS_CACHE_DIR").value_or(testing::TempDir())) /
       "damaged";
   std::filesystem::remove_all(folder);
-  setenv("ONEPASS_CACHE_DIR", folder.c_str(), 1);
+  set_environment("ONEPASS_CACHE_DIR", folder);
   expect_the_cpus_result(attached);
   const std::vector<std::filesystem::path> files(std::filesystem::directory_iterator(folder), {});
   ASSERT_EQ(files.size(), 2);  // Attention and the merge.
@@ -136,7 +137,7 @@ TEST_F(Devices, KeepPipelinesOnDiskAndIgnoreDamagedOnes) {
   expect_the_cpus_result(attached);
   EXPECT_EQ(std::filesystem::file_size(files[0]), whole);
   EXPECT_EQ(std::filesystem::last_write_time(files[1]), written);
-  setenv("ONEPASS_CACHE_DIR", folder.parent_path().c_str(), 1);
+  set_environment("ONEPASS_CACHE_DIR", folder.parent_path());
 }
 
 TEST_F(Devices, RefuseBadInputByName) {

@@ -28,19 +28,24 @@ bool only_we_can_write(const struct stat& status) {
 
 }  // namespace
 
-std::optional<std::string> environment(const char* name) {
+std::optional<std::filesystem::path> environment_path(const char* name) {
   const char* value = std::getenv(name);
   if (value == nullptr || *value == '\0') return std::nullopt;
   return value;
 }
 
-std::optional<Library> Library::open(const std::string& name, std::string* why) {
+ThreadMemory& thread_memory() {
+  thread_local ThreadMemory memory;
+  return memory;
+}
+
+std::optional<Library> Library::open(const std::filesystem::path& name, std::string* why) {
   if (void* handle = dlopen(name.c_str(), RTLD_LAZY | RTLD_LOCAL)) return Library(handle);
   if (why != nullptr) *why = dlerror();
   return std::nullopt;
 }
 
-std::optional<Library> Library::find_loaded(const std::string& name) {
+std::optional<Library> Library::find_loaded(const std::filesystem::path& name) {
   if (void* handle = dlopen(name.c_str(), RTLD_LAZY | RTLD_NOLOAD)) return Library(handle);
   return std::nullopt;
 }
@@ -53,8 +58,8 @@ std::filesystem::path Library::path() const {
 }
 
 std::optional<std::filesystem::path> user_cache_folder() {
-  if (const auto folder = environment("XDG_CACHE_HOME")) return *folder;
-  if (const auto home = environment("HOME")) return std::filesystem::path(*home) / ".cache";
+  if (const auto folder = environment_path("XDG_CACHE_HOME")) return *folder;
+  if (const auto home = environment_path("HOME")) return *home / ".cache";
   return std::nullopt;
 }
 
