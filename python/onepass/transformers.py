@@ -105,16 +105,19 @@ def _plain_mask(
 ) -> _Mask | None:  # fmt: skip
     """A causal or full mask, with any window, padding and packing. None if it is another kind."""
 
-    def sees(query_step: int, key_step: int) -> Tensor:
-        """For each pair of neighbouring tokens."""
+    def sees(distance: int) -> Tensor:
+        """Whether each token sees the one that is this much later."""
         entries = torch.arange(batch_size, device=device)[:, None]
         tokens = torch.arange(kv_offset, kv_offset + kv_length, device=device)[None]
-        pair = tokens[:, :-1], tokens[:, 1:]
-        return mask_function(entries, 0, pair[query_step], pair[key_step])
+        earlier, later = tokens[:, : -abs(distance)], tokens[:, abs(distance) :]
+        return mask_function(entries, 0, *((earlier, later) if distance > 0 else (later, earlier)))
 
     is_only_causal = mask_function is masking_utils.causal_mask_function
-    causal = is_only_causal or not sees(0, 1).any()
-    if not causal and not (sees(0, 1).all() and (local_size is None or q_length == kv_length)):
+    causal = is_only_causal or not sees(1).any()
+    if not causal and not sees(1).all():
+        return None
+    # A block of tokens that all see each other, such as an image, reaches past the window.
+    if not causal and local_size and (q_length != kv_length or sees(local_size + 1).any()):
         return None
     mask = _Mask(causal=causal and kv_length > 1)
     if local_size is not None:
@@ -132,7 +135,7 @@ def _plain_mask(
             _add_padding(mask, tokens, q_length, kv_length)
             return mask
     if causal and 1 < q_length == kv_length:
-        mask.starts = None if is_only_causal else _starts(~sees(1, 0).expand(batch_size, -1))
+        mask.starts = None if is_only_causal else _starts(~sees(-1).expand(batch_size, -1))
         mask.may_be_packed = mask.starts is None  # With a cache, the mask knows of no packing.
     return mask
 

@@ -140,6 +140,7 @@ def test_masks_of_other_kinds():
     ours = small_model("llama")
     eager, embeddings = as_eager(ours), torch.zeros(2, 12, 64)
     ours.config.attention_chunk_size = eager.config.attention_chunk_size = 4
+    ours.config.sliding_window = eager.config.sliding_window = 3
     keep = (torch.rand(2, 1, 12, 12) < 0.5) | torch.eye(12, dtype=torch.bool)
     additive = torch.randn(2, 1, 12, 12).masked_fill(~keep, torch.finfo().min)
     assert_close(*(x(TOKENS, attention_mask=additive).logits for x in (ours, eager)))
@@ -149,6 +150,7 @@ def test_masks_of_other_kinds():
         (masking_utils.create_causal_mask, {"or_mask_function": lambda b, h, q, k: k < 2}),
         (masking_utils.create_causal_mask, {"block_sequence_ids": LEFT - 1}),
         (masking_utils.create_chunked_causal_mask, {}),
+        (masking_utils.create_sliding_window_causal_mask, {"block_sequence_ids": 0 * LEFT}),
     ]:
         masks = [create(x.config, embeddings, None, None, **options) for x in (ours, eager)]
         assert_close(ours(TOKENS, masks[0]).logits, eager(TOKENS, masks[1]).logits)
