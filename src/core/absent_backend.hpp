@@ -18,6 +18,7 @@ class AbsentBackend final : public Backend {
   [[nodiscard]] std::size_t workspace_bytes(const Call&) const override { refuse(); }
   void forward(const Call&, const Execution&) const override { refuse(); }
   void make_plan(const Call&, const Execution&) const override { refuse(); }
+  void make_mask_tiles(const Call&, const Execution&) const override { refuse(); }
   void write_cache(int, const CacheWrite&, const Execution&) const override { refuse(); }
   void merge(int, const Merge&, const Execution&) const override { refuse(); }
   [[nodiscard]] std::shared_ptr<std::byte> allocate(int, std::size_t) const override { refuse(); }

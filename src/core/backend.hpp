@@ -7,7 +7,6 @@
 
 #include "core/backward_call.hpp"
 #include "core/call.hpp"
-#include "core/errors.hpp"
 #include "onepass/attention.hpp"
 #include "onepass/system.hpp"
 
@@ -38,15 +37,13 @@ class Backend {
   virtual void make_plan(const Call& call, const Execution& execution) const = 0;
 
   /// Fills the memory of `call.sparsity`, in order with the stream's work.
-  virtual void make_mask_tiles(const Call& /*call*/, const Execution& /*execution*/) const {
-    fail(ErrorCode::kUnsupported, "the ", info().name, " back end takes no mask pattern");
-  }
+  virtual void make_mask_tiles(const Call& call, const Execution& execution) const = 0;
 
   virtual void write_cache(int device, const CacheWrite& write,
                            const Execution& execution) const = 0;
   virtual void merge(int device, const Merge& merge, const Execution& execution) const = 0;
 
-  /// Device memory for the conformance suite, aligned to 256 bytes.
+  /// Device memory for `attention_on` and the conformance suite, aligned to 256 bytes.
   [[nodiscard]] virtual std::shared_ptr<std::byte> allocate(int device,
                                                             std::size_t bytes) const = 0;
   /// Copies between host and device, in order with the work on the default stream.

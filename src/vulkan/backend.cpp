@@ -130,6 +130,7 @@ class VulkanBackend final : public Backend {
   /// The shaders read no plan.
   void make_plan(const Call& /*call*/, const Execution& /*execution*/) const override {}
 
+  void make_mask_tiles(const Call&, const Execution&) const override { refuse("mask patterns"); }
   void write_cache(int, const CacheWrite&, const Execution&) const override {
     refuse("cache writes");
   }

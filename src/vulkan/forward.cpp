@@ -22,7 +22,6 @@ Arguments arguments_if_served(const Call& call) {
       {call.sparsity.has_value(), "mask pattern: pass the mask as a bias"},
       {call.score_function != nullptr, "score function"},
       {static_cast<bool>(call.dropout), "dropout"},
-      {call.quantize, "quantize"},
       {call.qv.data != nullptr && call.query_dtype != call.dtype, "qv with float8 queries"},
       {call.qv.data != nullptr && call.key_dtype != call.value_dtype,
        "qv with k and v of different types"}};

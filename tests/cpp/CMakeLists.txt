@@ -35,6 +35,13 @@ endif()
 add_library(system_calls STATIC system_calls.cpp)
 target_include_directories(system_calls INTERFACE .)
 
+add_library(feature_table STATIC feature_table.cpp)
+target_include_directories(feature_table PUBLIC . PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(feature_table
+  PRIVATE ONEPASS_FEATURE_PAGE="${PROJECT_SOURCE_DIR}/docs/back-ends.md")
+target_compile_options(feature_table PRIVATE -O0)
+target_link_libraries(feature_table PUBLIC onepass)
+
 include(GoogleTest)
 add_executable(core_tests
   backward_test.cpp c_api_test.cpp cache_test.cpp conformance_test.cpp cpu_test.cpp
@@ -42,7 +49,8 @@ add_executable(core_tests
   validate_test.cpp validate_variants_test.cpp variants_test.cpp)
 target_include_directories(core_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(core_tests PRIVATE ONEPASS_VERSION="${PROJECT_VERSION}")
-target_link_libraries(core_tests PRIVATE onepass system_calls OpenMP::OpenMP_CXX GTest::gmock_main)
+target_link_libraries(core_tests
+  PRIVATE onepass feature_table system_calls OpenMP::OpenMP_CXX GTest::gmock_main)
 # The work is done in the library. Optimising the tests' macros would double their build time.
 target_compile_options(core_tests PRIVATE -O0)
 gtest_discover_tests(core_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)

@@ -132,6 +132,9 @@ class Faulty final : public Backend {
   void make_plan(const Call& call, const Execution& execution) const override {
     cpu::backend().make_plan(call, execution);
   }
+  void make_mask_tiles(const Call& call, const Execution& execution) const override {
+    cpu::backend().make_mask_tiles(call, execution);
+  }
   void write_cache(int device, const CacheWrite& write, const Execution& execution) const override {
     cpu::backend().write_cache(device, write, execution);
   }

@@ -14,6 +14,7 @@
 #include "core/elements.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/splits.hpp"
+#include "feature_table.hpp"
 #include "onepass/attention.hpp"
 #include "system_calls.hpp"
 
@@ -26,6 +27,8 @@ bool same_bytes(const Fixture& a, const Fixture& b) {
                       return std::memcmp(x.bytes.data(), y.bytes.data(), x.bytes.size()) == 0;
                     });
 }
+
+TEST(Cpu, HasTheDocumentedFeatures) { EXPECT_THAT(untrue_cells("CPU", {}), testing::IsEmpty()); }
 
 TEST(Cpu, GivesTheSameBitsWithAnyNumberOfThreads) {
   std::vector<Case> cases{{.queries = dense(1, 700),

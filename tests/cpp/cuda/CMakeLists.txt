@@ -24,4 +24,4 @@ set_target_properties(mock_driver PROPERTIES
 target_include_directories(mock_driver SYSTEM PRIVATE ${ONEPASS_CUDA_HEADERS})
 
 onepass_add_cuda_tests(cuda_mock_tests gpu_test.cpp)
-target_link_libraries(cuda_mock_tests PRIVATE mock_driver)
+target_link_libraries(cuda_mock_tests PRIVATE feature_table mock_driver)

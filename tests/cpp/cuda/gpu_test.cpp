@@ -11,6 +11,7 @@
 #include "cuda/architecture.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/disk_cache.hpp"
+#include "feature_table.hpp"
 #include "mock_driver.hpp"
 #include "support.hpp"
 
@@ -84,6 +85,16 @@ TEST_F(MockGpu, AfterWarmNothingIsCompiled) {
   for (const int queries : {1, 8000}) EXPECT_NO_THROW(attend(queries));
   EXPECT_FALSE(mock::settings().last_launch_started_early);
   std::filesystem::permissions(folder, std::filesystem::perms::owner_all);
+}
+
+TEST_F(MockGpu, HasTheDocumentedFeatures) {
+  setenv("ONEPASS_NO_COMPILE", "1", 1);
+  CUstream_st stream;
+  for (const auto& [column, index] :
+       {std::pair{"Hopper", mock::kAmpereGpu - 1}, {"Other NVIDIA", mock::kAmpereGpu}}) {
+    EXPECT_THAT(untrue_cells(column, {DeviceKind::kCuda, index}, {.stream = &stream}),
+                testing::IsEmpty());
+  }
 }
 
 TEST_F(MockGpu, AnIndexWithNoGpuIsRefused) {

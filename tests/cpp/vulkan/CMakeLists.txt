@@ -17,7 +17,7 @@ endif()
 add_executable(vulkan_tests conformance_test.cpp device_test.cpp tiling_test.cpp)
 target_include_directories(vulkan_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(vulkan_tests SYSTEM PRIVATE ${ONEPASS_VULKAN_HEADERS})
-target_link_libraries(vulkan_tests PRIVATE onepass system_calls GTest::gmock_main)
+target_link_libraries(vulkan_tests PRIVATE onepass feature_table system_calls GTest::gmock_main)
 target_compile_options(vulkan_tests PRIVATE -O0)
 
 # Further arguments are the test's environment. The validation layers print what they find.

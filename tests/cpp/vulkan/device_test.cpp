@@ -12,6 +12,7 @@
 
 #include "conformance/random.hpp"
 #include "core/os.hpp"
+#include "feature_table.hpp"
 #include "onepass/attention.hpp"
 #include "onepass/vulkan.hpp"
 #include "system_calls.hpp"
@@ -80,6 +81,10 @@ class Devices : public testing::Test {
   std::shared_ptr<std::byte> memory = caller.allocate(host.size() * sizeof(float));
   Device attached = attach_caller();
 };
+
+TEST_F(Devices, HaveTheDocumentedFeatures) {
+  EXPECT_THAT(untrue_cells("Vulkan", attached), testing::IsEmpty());
+}
 
 TEST_F(Devices, AreValidatedByTheLayers) {
   EXPECT_TRUE(os::Library::find_loaded("libVkLayer_khronos_validation.so"));
