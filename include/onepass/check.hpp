@@ -18,7 +18,8 @@ struct CheckResult {
 /// The names of the suite's cases.
 std::vector<std::string> check_cases();
 
-/// Runs one case. Cases may run on many threads at once.
+/// Runs one case, or the random problem of any seed, as in "random/1234". Cases may run on many
+/// threads at once.
 CheckResult check(const std::string& name, Device device);
 
 }  // namespace onepass

@@ -68,7 +68,7 @@ void add_forward_cases(Cases& cases) {
 void add_random_mixes(Cases& cases) {
   for (int seed = 100; seed < 200; ++seed) {
     Case description = random_case(seed);
-    description.name = concat("random/", seed, "/");
+    description.name = concat("sampled/", seed, "/");
     if (!is_among_few_kinds(description)) continue;
     add_gradients_to(cases, description, {.dlse = seed % 3 == 0, .merged = seed % 4 == 0});
   }

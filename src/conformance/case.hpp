@@ -86,7 +86,8 @@ struct Ranks {
 };
 
 enum class Planning : int {
-  kNone,  ///< A serving case then runs once more with a plan, which must change no bit.
+  kNone,
+  kOptional,  ///< It runs once more with a plan, which must change no bit. Serving's default.
   kFresh,
   kOfAnotherLayer,  ///< One that is plainly causal, and has one query head for each KV head.
   kStale,           ///< The lengths change after the plan is made.
@@ -173,6 +174,8 @@ struct Case {
   DType dtype = DType::kBFloat16;
 
   [[nodiscard]] bool has_bad_indices() const { return bad_lengths || variant.bad_indices; }
+  /// A GPU may multiply its prompts in eight bits.
+  [[nodiscard]] bool is_lossy() const { return quantize || cache.float8_queries; }
 };
 
 constexpr Mask kCausal{.causal = true};
@@ -217,8 +220,15 @@ void add_serving_cases(Cases& cases);
 void add_plan_cases(Cases& cases);
 void add_block_cases(Cases& cases);
 
+// These keep a layer's types, head sizes and options, and draw the rest.
+[[nodiscard]] Case with_random_batch(Case description, Random& random);
+[[nodiscard]] Case with_random_step(Case description, Random& random);
+// These keep to layers whose GPU kernels other cases compile too.
 [[nodiscard]] Case random_case(std::uint64_t seed);
 [[nodiscard]] Case random_serving_case(std::uint64_t seed);
+
+/// The case named "random/SEED", which may have any feature. It is not among `all_cases`.
+[[nodiscard]] Case random_problem(std::uint64_t seed);
 
 /// The whole suite.
 [[nodiscard]] const std::vector<Case>& all_cases();

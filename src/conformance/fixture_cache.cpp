@@ -174,8 +174,7 @@ void Fixture::add_quantization() {
 }
 
 void Fixture::add_plan() {
-  const bool is_optional = case_.plan == Planning::kNone;
-  if (is_optional && (!case_.name.starts_with("serving/") || !case_.cache.prefixes.empty())) return;
+  if (case_.plan == Planning::kNone) return;
   const Problem planless = problem;
   const Index words = Call::plan_words(std::ssize(case_.queries.used));
   problem.plan = with_axes(allocate("plan", DType::kInt32, {1, 1, 1, words}, {}), {kDim});
@@ -183,7 +182,7 @@ void Fixture::add_plan() {
 
   planning = case_.plan == Planning::kOfAnotherLayer ? another_layer(problem) : problem;
   if (case_.plan == Planning::kStale) return change_lengths();
-  if (is_optional) {
+  if (case_.plan == Planning::kOptional) {
     retellings.push_back({"A run with a plan", {std::exchange(problem, planless)}});
   } else if (case_.sharers == 0) {
     retellings.push_back({"A run without the plan", {planless}});

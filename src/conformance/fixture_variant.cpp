@@ -49,8 +49,10 @@ struct PatternTensors {
   }
 };
 
+/// A table needs an entry for rows that are all padding, since a GPU cannot tell that they are.
 int longest(const Lengths& lengths) {
-  return lengths.used.empty() ? lengths.padding : std::ranges::max(lengths.used);
+  if (lengths.used.empty()) return lengths.padding;
+  return greater(std::ranges::max(lengths.used), lengths.packed || lengths.padding > 0 ? 1 : 0);
 }
 
 }  // namespace

@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <initializer_list>
 #include <limits>
+#include <map>
 
+#include "conformance/functions.hpp"
 #include "core/portable/range.hpp"
 
 namespace onepass::conformance {
@@ -21,13 +23,17 @@ int hashed(std::initializer_list<int> indices, int count) {
 
 int blocks_of(int tokens, std::int64_t block) { return ceil_div(tokens, static_cast<int>(block)); }
 
+/// Half of the heads, or one if they are odd.
+int some_heads(const TableMaker& tables) { return tables.heads % 2 == 0 ? tables.heads / 2 : 1; }
+
 int wild_index(Random& random) { return random.pick({-1, -kMaxInt, kMaxInt, 1 << 20, 1 << 29}); }
 
 /// Lists of up to `width` indices below `limit`, which may repeat. Some lists are empty.
 IndexLists random_lists(const TableMaker& tables, std::vector<int> shape, int width, int limit,
                         bool wild) {
   const auto count = [=](int batch, int head, int row) {
-    return hashed({batch, head, row, width}, 6) == 0 ? 0 : 1 + hashed({row, head, batch}, width);
+    const bool is_empty = limit == 0 || hashed({batch, head, row, width}, 6) == 0;
+    return is_empty ? 0 : 1 + hashed({row, head, batch}, width);
   };
   const Tensor counts = tables.make({shape, [=](const Cell& at) {
                                        return wild && at.random.one_in(3)
@@ -44,6 +50,17 @@ IndexLists random_lists(const TableMaker& tables, std::vector<int> shape, int wi
                                }})};
 }
 
+TensorMaker numbers(std::string_view axes, DType dtype, int low, int high, double unit = 1) {
+  return [=](const TableMaker& tables) {
+    std::vector<int> shape;
+    const std::map<char, int> sizes{
+        {'b', tables.batch}, {'h', tables.heads}, {'k', tables.keys}, {'x', 90}};
+    for (const char axis : axes) shape.push_back(greater(sizes.at(axis), 1));
+    return tables.make(
+        {shape, [=](const Cell& at) { return unit * at.random.between(low, high); }, dtype});
+  };
+}
+
 }  // namespace
 
 std::vector<int> broadcast_shape(const TableMaker& tables, std::string_view axes) {
@@ -51,7 +68,7 @@ std::vector<int> broadcast_shape(const TableMaker& tables, std::string_view axes
     return axes.find(axis) == std::string_view::npos ? 1 : whole;
   };
   std::vector<int> shape{size('b', tables.batch),
-                         size('h', tables.heads) * size('g', greater(tables.heads / 2, 1)),
+                         size('h', tables.heads) * size('g', some_heads(tables)),
                          size('q', tables.queries), size('k', tables.keys)};
   shape.erase(shape.begin(), std::ranges::find_if(shape, [](int each) { return each != 1; }));
   return shape;
@@ -137,7 +154,7 @@ PatternMaker intervals(std::string_view bounds) {
         const int percent = low + hashed({at.head, at.row, run, number}, high - low);
         return tables.queries * percent / 100 + (run % 3 == 2 ? at.random.between(0, 9) : 0);
       };
-      return tables.make({{tables.batch, greater(tables.heads / 2, 1), tables.keys}, value});
+      return tables.make({{tables.batch, some_heads(tables), tables.keys}, value});
     };
     const auto has = [&](char number) { return bounds.find(number) != std::string_view::npos; };
     Intervals mask{.begin = bound(0, 20, 130)};
@@ -156,6 +173,18 @@ TensorMaker bias(DType dtype, std::string_view axes, const Contents& layout) {
     if (!contents.value) contents.value = [](const Cell& at) { return 1.5 * at.random.normal(); };
     return tables.make(contents);
   };
+}
+
+FunctionMaker window_of_each_head() {
+  return {.body = kWindowOfEachHead.text,
+          .tensors = {numbers("bk", DType::kBool, 0, 200), numbers("h", DType::kInt64, 1, 400)}};
+}
+
+FunctionMaker relative_bias() {
+  return {kRelativeBias.text,
+          kRelativeBiasDerivative.text,
+          {numbers("hx", DType::kBFloat16, -30, 30, 0.1),
+           numbers("bh", DType::kFloat32, -8, 8, 0.125)}};
 }
 
 }  // namespace onepass::conformance

@@ -30,4 +30,8 @@ PatternMaker intervals(std::string_view bounds);
 /// Normal random numbers, unless `layout` has values.
 TensorMaker bias(DType dtype, std::string_view axes = "bhqk", const Contents& layout = {});
 
+// A mask function and a score function that read tensors.
+FunctionMaker window_of_each_head();
+FunctionMaker relative_bias();
+
 }  // namespace onepass::conformance

@@ -1,4 +1,7 @@
-// Seeded mixes of every feature, for the combinations that nobody thought to list.
+// Random batches and serving steps for a given layer, and the suite's sample of them.
+#include <algorithm>
+#include <functional>
+
 #include "conformance/case.hpp"
 #include "conformance/random.hpp"
 #include "core/errors.hpp"
@@ -7,7 +10,7 @@ namespace onepass::conformance {
 namespace {
 
 Lengths random_lengths(Random& random, int batch, int longest) {
-  Lengths lengths = dense(batch, random.between(1, longest));
+  Lengths lengths = dense(batch, random.one_in(30) ? 0 : random.between(1, longest));
   if (random.one_in(4)) return lengths;
   for (int& used : lengths.used) used = random.one_in(10) ? 0 : random.between(1, longest);
   lengths.packed = random.one_in(2);
@@ -65,7 +68,7 @@ void add_random_prefixes(Random& random, Case& description) {
     const int rows = description.queries.packed ? queries + description.queries.padding : queries;
     description.keys.used[i] += keys + rows;
     prefix.sequences.push_back(i);
-    if (1 <= rows && rows <= 8) ++description.sharers;
+    if (queries > 0 && rows <= 8) ++description.sharers;
   }
   const Mask& mask = description.mask;
   const bool may_share =
@@ -75,83 +78,114 @@ void add_random_prefixes(Random& random, Case& description) {
   description.plan = Planning::kFresh;
 }
 
+void add_common_options(Random& random, Case& description) {
+  if (random.one_in(4)) description.sinks = {random.normal(), 4 * random.normal(), 2};
+  description.lse = !random.one_in(6);
+  description.index_dtype = random.pick({DType::kInt32, DType::kInt64});
+  description.per_head_dtype = random.pick({DType::kFloat32, DType::kFloat32, DType::kBFloat16});
+  description.vector_stride = random.pick({1, 1, 2});
+  for (Layout* layout : {&description.q_layout, &description.k_layout, &description.v_layout,
+                         &description.out_layout, &description.lse_layout}) {
+    if (!random.one_in(3)) *layout = random_layout(random);
+  }
+  if (description.cache.value_dtype || !random.one_in(description.latent ? 2 : 6)) return;
+  const bool are_alike = description.head_dim == description.value_dim;
+  description.storage = are_alike && random.one_in(2) ? Storage::kKvByHeads : Storage::kKvByDims;
+}
+
+/// The suite then runs each sequence alone and in chunks, which needs a causal prompt.
+void make_retellable(Case& description) {
+  description.queries = packed(description.queries.used);
+  std::ranges::transform(description.keys.used, description.queries.used,
+                         description.keys.used.begin(), std::plus{});
+  description.mask.causal = true;
+  description.mask.alignment = Alignment::kBottomRight;
+}
+
 }  // namespace
 
-Case random_serving_case(std::uint64_t seed) {
-  Random random(~seed);
-  Case description = random_serving_kind(random);
-  const int batch = random.between(1, 6);
+Case with_random_step(Case description, Random& random) {
+  const int batch = random.one_in(60) ? 0 : random.between(1, 6);
   description.kv_heads = random.between(1, 3);
   description.heads = description.kv_heads * random.pick({1, 2, 4, 5, 8});
   description.queries = dense(batch, random.pick({1, 1, 2, 5, 8, 11}));
   if (random.one_in(2)) {
     for (int& used : description.queries.used) used = random.pick({0, 1, 1, 1, 1, 3, 8, 9, 70});
     description.queries.packed = true;
+  }
+  // Padding can make a decode as long as a prompt, and so change the accuracy that it is promised.
+  if (description.queries.packed && !description.is_lossy()) {
     description.queries.padding = random.pick({0, 0, 0, 2});
     description.queries.rows_after = random.pick({0, 3});
   }
   description.keys = {.used = std::vector<int>(batch), .padding = random.pick({0, 40})};
   for (int& used : description.keys.used) used = random.between(0, random.pick({3, 200, 900}));
+  if (batch > 0 && random.one_in(30)) description.keys.used.front() += 3000;
   description.mask = random.one_in(2) ? kCausal : random_mask(random);
   description.max_seqlen_q = random.pick({0, 0, 1, 8, 70});
-  if (random.one_in(4)) description.sinks = {random.normal(), 4 * random.normal(), 2};
-  description.lse = !random.one_in(6);
-  description.index_dtype = random.pick({DType::kInt32, DType::kInt64});
-  description.vector_stride = random.pick({1, 1, 2});
-  for (Layout* layout : {&description.q_layout, &description.k_layout, &description.v_layout,
-                         &description.out_layout, &description.lse_layout}) {
-    if (random.one_in(2)) *layout = random_layout(random);
-  }
+  add_common_options(random, description);
 
-  if (random.one_in(4)) {
+  if (description.batch_invariant) {
+    make_retellable(description);
+  } else if (random.one_in(5)) {
     add_random_prefixes(random, description);
     return description;
   }
-  description.cache.page_size = random.pick({0, 1, 3, 16, 16, 64, 100, 256});
+  description.plan = Planning::kOptional;
+  description.cache.page_size = random.pick({0, 0, 1, 3, 16, 16, 64, 100, 256});
   description.cache.batch_indices = random.one_in(4);
   if (random.one_in(4)) description.cache.left_padding = {random.between(0, 150), 0, 7};
   const int world_size = random.pick({1, 1, 1, 2, 3, 8});
-  if (world_size == 1) return description;
+  if (world_size == 1 || description.batch_invariant || !description.variant.is_plain()) {
+    return description;
+  }
   return dealt(description, world_size, random.between(0, world_size - 1));
+}
+
+Case with_random_batch(Case description, Random& random) {
+  const int batch = random.one_in(60) ? 0 : random.between(1, 4);
+  const int group = random.pick({1, 1, 2, 3, 4, 5, 8});
+  description.kv_heads = random.between(1, 2);
+  description.heads = description.kv_heads * group;
+  description.queries = random_lengths(random, batch, random.pick({4, 40, 400 / group}));
+  description.keys = random_lengths(random, batch, random.pick({40, 200, 500}));
+  description.mask = random_mask(random);
+  add_common_options(random, description);
+  if (random.one_in(5)) {
+    description.keys = description.queries;
+    const bool may_fuse = description.head_dim == description.value_dim && !description.cache.dtype;
+    if (may_fuse && random.one_in(2)) description.storage = Storage::kQkvByHeads;
+  }
+  return description;
+}
+
+Case random_serving_case(std::uint64_t seed) {
+  Random random(~seed);
+  const Case layer = random_serving_kind(random);
+  return with_random_step(layer, random);
 }
 
 Case random_case(std::uint64_t seed) {
   Random random(seed);
-  const int batch = random.between(1, 4);
-  const int kv_heads = random.between(1, 2);
-  const int group = random.pick({1, 1, 2, 3, 4, 5, 8});
-  Case description{.queries = random_lengths(random, batch, random.pick({4, 40, 400 / group})),
-                   .keys = random_lengths(random, batch, random.pick({40, 200, 500})),
-                   .heads = kv_heads * group,
-                   .kv_heads = kv_heads,
-                   .head_dim = random.pick({59, 64, 64, 96, 128, 128, 192, 256}),
-                   .mask = random_mask(random),
-                   .lse = !random.one_in(6),
-                   .index_dtype = random.pick({DType::kInt32, DType::kInt64}),
-                   .q_layout = random_layout(random),
-                   .k_layout = random_layout(random),
-                   .v_layout = random_layout(random),
-                   .out_layout = random_layout(random),
-                   .lse_layout = random_layout(random),
-                   .dtype = random.pick({DType::kBFloat16, DType::kBFloat16, DType::kFloat16,
-                                         DType::kFloat16, DType::kFloat32})};
-  if (description.head_dim == 192) description.value_dim = 128;
-  if (random.one_in(3)) description.scale = random.pick({0.02F, 0.3F, -0.1F});
-  if (random.one_in(4)) description.sinks = {random.normal(), 4 * random.normal(), 2};
+  Case layer{.head_dim = random.pick({59, 64, 64, 96, 128, 128, 192, 256}),
+             .dtype = random.pick({DType::kBFloat16, DType::kBFloat16, DType::kFloat16,
+                                   DType::kFloat16, DType::kFloat32})};
+  if (layer.head_dim == 192) layer.value_dim = 128;
+  if (random.one_in(3)) layer.scale = random.pick({0.02F, 0.3F, -0.1F});
   // Only with the head sizes whose kernels other cases have compiled.
-  if (description.head_dim == 64 || description.head_dim == 128 || description.head_dim == 256) {
-    description.softcap = random.pick({0.0F, 0.0F, 0.0F, 3.0F, 50.0F});
-    if (random.one_in(3)) description.alibi = random.pick({Slopes::kPerHead, Slopes::kPerSequence});
+  if (layer.head_dim == 64 || layer.head_dim == 128 || layer.head_dim == 256) {
+    layer.softcap = random.pick({0.0F, 0.0F, 0.0F, 3.0F, 50.0F});
+    if (random.one_in(3)) layer.alibi = random.pick({Slopes::kPerHead, Slopes::kPerSequence});
   }
-  return description;
+  return with_random_batch(layer, random);
 }
 
 void add_random_cases(Cases& cases) {
   for (int seed = 0; seed < 64; ++seed) {
     const Case description = random_case(seed);
-    cases.add(concat("random/", seed), description.dtype, description);
+    cases.add(concat("sampled/", seed), description.dtype, description);
     const Case serving = random_serving_case(seed);
-    cases.add(concat("serving/random/", seed), serving.dtype, serving);
+    cases.add(concat("serving/sampled/", seed), serving.dtype, serving);
   }
 }
 

@@ -1,11 +1,13 @@
 #include "conformance/suite.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <cstring>
 #include <functional>
 #include <list>
 #include <memory>
 #include <new>
+#include <string_view>
 #include <utility>
 
 #include "conformance/case.hpp"
@@ -118,11 +120,11 @@ class Trial {
     return first_difference(expected, fixture_.buffers);
   }
 
-  /// They are made for a layer that has no window.
+  /// They are made for a layer that has no window, unless pages before it may have been freed.
   std::string faults_in_preparing(const Tensor& tiles) {
     Problem layer = fixture_.problem;
     layer.mask.tiles = tiles;
-    layer.mask.window_left = layer.mask.window_right = -1;
+    if (!layer.cache.page_table) layer.mask.window_left = layer.mask.window_right = -1;
     const Call call = validate(on_device(layer));
     const auto make = [&] { backend_.make_mask_tiles(call, {}); };
     return call.empty() ? "" : labelled("Making tiles changed ", strays_beside(tiles, make));
@@ -280,11 +282,25 @@ Cases collect_cases() {
   return cases;
 }
 
+/// Of a name such as "random/1234".
+std::optional<std::uint64_t> seed_in(const std::string& name) {
+  constexpr std::string_view kPrefix = "random/";
+  if (!name.starts_with(kPrefix)) return std::nullopt;
+  std::uint64_t seed = 0;
+  const char* last = name.data() + name.size();
+  const auto [end, error] = std::from_chars(name.data() + kPrefix.size(), last, seed);
+  return error == std::errc{} && end == last ? std::optional(seed) : std::nullopt;
+}
+
 }  // namespace
 
 void Cases::add(const std::string& name, DType dtype, Case description) {
   description.name = name + "/" + name_of(dtype);
   description.dtype = dtype;
+  if (name.starts_with("serving/") && description.plan == Planning::kNone &&
+      description.cache.prefixes.empty()) {
+    description.plan = Planning::kOptional;
+  }
   cases_.push_back(std::move(description));
 }
 
@@ -306,6 +322,7 @@ std::vector<std::string> case_names() {
 }
 
 CheckResult run(const std::string& name, const Backend& backend, Device device) {
+  if (const auto seed = seed_in(name)) return run(random_problem(*seed), backend, device);
   const std::vector<Case>& cases = all_cases();
   const auto found = std::ranges::find(cases, name, &Case::name);
   require(found != cases.end(), "there is no conformance case named \"", name, "\"");

@@ -68,6 +68,9 @@ struct Variant {
   [[nodiscard]] bool has_function() const {
     return !mask_function.body.empty() || !score_function.body.empty();
   }
+  [[nodiscard]] bool is_plain() const {
+    return !pattern && !bias && dropout == 0 && !has_function();
+  }
 };
 
 }  // namespace onepass::conformance

@@ -3,7 +3,6 @@
 // keep to size 64.
 #include <cmath>
 #include <limits>
-#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -226,26 +225,11 @@ void add_dropout(Cases& cases) {
   }
 }
 
-TensorMaker numbers(std::string_view axes, DType dtype, int low, int high, double unit = 1) {
-  return [=](const TableMaker& tables) {
-    std::vector<int> shape;
-    const std::map<char, int> sizes{
-        {'b', tables.batch}, {'h', tables.heads}, {'k', tables.keys}, {'x', 90}};
-    for (const char axis : axes) shape.push_back(sizes.at(axis));
-    return tables.make(
-        {shape, [=](const Cell& at) { return unit * at.random.between(low, high); }, dtype});
-  };
-}
-
 void add_functions(Cases& cases) {
   const FunctionMaker stripes{kStripes.text};
-  const FunctionMaker windows{
-      kWindowOfEachHead.text, {}, {numbers("bk", kBool, 0, 200), numbers("h", kInt64, 1, 400)}};
+  const FunctionMaker windows = window_of_each_head();
   const FunctionMaker squash{kSquash.text, kSquashDerivative.text};
-  const FunctionMaker relative{
-      kRelativeBias.text,
-      kRelativeBiasDerivative.text,
-      {numbers("hx", kBFloat16, -30, 30, 0.1), numbers("bh", kFloat32, -8, 8, 0.125)}};
+  const FunctionMaker relative = relative_bias();
   add_in_every_setting(cases, {"function/windows", {.mask_function = windows}});
   add_in_every_setting(cases, {"function/relative_bias", {.score_function = relative}});
   add(cases, "function/stripes", {.queries = padded({300, 140}), .heads = 2},
@@ -306,6 +290,8 @@ void add_hidden_rows(Cases& cases) {
   add(cases, "hidden/one_sequence_by_bias", three,
       {.bias = bias(kBFloat16, "bk",
                     valued([](const Cell& at) { return at.batch == 1 ? -kInfinite : 0; }))});
+  add(cases, "hidden/no_sequences", {.queries = {.padding = 70}},
+      {.pattern = boolean("qk"), .bias = bias(kBFloat16, "hqk")});
   add(cases, "hidden/no_keys", {.queries = dense(2, 70), .keys = dense(2, 0)},
       {.pattern = boolean("bqk"), .bias = bias(kBFloat16), .dropout = 0.1F});
 }

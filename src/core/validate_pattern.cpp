@@ -44,7 +44,7 @@ void ScoreAxes::require_keys(int axis, std::int64_t block) const {
 void ScoreAxes::require_tokens(int axis, std::int64_t block, const Sequences& rows,
                                const char* what) const {
   const std::int64_t size = tensor_.size(axis);
-  if (size == 1) return;
+  if (size == 1 || batch_.size == 0) return;
   const auto require_entries = [&](bool rule, const char* how_many, std::int64_t tokens) {
     require(rule, tensor_.name(), " of shape ", tensor_.shape(), " does not broadcast: its ",
             block > 1 ? "blocks of " : "", what, " (", size, ") must be 1 or ", how_many,

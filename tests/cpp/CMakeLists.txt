@@ -45,8 +45,8 @@ target_link_libraries(feature_table PUBLIC onepass)
 include(GoogleTest)
 add_executable(core_tests
   backward_test.cpp c_api_test.cpp cache_test.cpp conformance_test.cpp cpu_test.cpp
-  key_planner_test.cpp os_test.cpp planner_test.cpp prefix_search_test.cpp split_planner_test.cpp
-  validate_test.cpp validate_variants_test.cpp variants_test.cpp)
+  key_planner_test.cpp os_test.cpp planner_test.cpp prefix_search_test.cpp random_test.cpp
+  split_planner_test.cpp validate_test.cpp validate_variants_test.cpp variants_test.cpp)
 target_include_directories(core_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(core_tests PRIVATE ONEPASS_VERSION="${PROJECT_VERSION}")
 target_link_libraries(core_tests

@@ -89,7 +89,17 @@ def test_check_reports_a_failure(capsys, monkeypatch):
     assert printed.endswith(f"0 passed, {len(onepass.check_cases())} failed, 0 skipped\n")
 
 
+def test_check_replaces_the_random_problems_that_are_skipped(succeeds):
+    printed = succeeds("check --backend cpu --random 3 --seed 36")  # 36 to 38 need CUDA.
+    assert printed.endswith("3 passed, 0 failed, 3 skipped\n")
+    assert succeeds("check --backend cpu --case random/40").endswith(
+        "1 passed, 0 failed, 0 skipped\n"
+    )
+
+
 def test_check_refuses_what_cannot_run(refuses):
+    refuses("check --random 0", "--random must be at least 1")
+    refuses("check --seed 5", "--seed needs --random")
     refuses("check --backend tpu", "no back end 'tpu': choose from")
     refuses("check --case nothing", "no case is named")
 

@@ -86,7 +86,9 @@ TEST(Lavapipe, PassesInPlainArithmetic) {
   for (const Case& each : conformance::all_cases()) {
     const bool is_usual =
         each.head_dim == 64 && each.value_dim == 64 && each.dtype == DType::kBFloat16;
-    if (!is_usual || is_refused(each) || each.name.find("random/") != std::string::npos) continue;
+    if (!is_usual || is_refused(each) || each.name.find("sampled/") != std::string::npos) {
+      continue;
+    }
     ++tested;
     expect_passes(*plain, kFirst, each);
   }
