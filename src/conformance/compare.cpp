@@ -153,6 +153,7 @@ class Comparison {
         kSumError + (strictness_.operand_dtype ? roundoff(precision()) : 0);
     // Each of these is weighted by the keys' probabilities.
     double score_error = 0;
+    double term_error = 0;
     double value_size = 0;
     double value_squares = 0;
     for (std::size_t key = 0; key < keys.size(); ++key) {
@@ -163,8 +164,10 @@ class Comparison {
         const double tanh = std::abs(std::tanh(scale * expected.products[key] / cap));
         error = error * (1 - tanh * tanh) + strictness_.tanh_error * cap * tanh;
       }
-      score_error += probability * (error + kSumError * expected.addends[key]);
+      error += kSumError * expected.addends[key];
+      score_error += probability * error;
       const double term = expected.weights[key] * keys[key].largest_value;
+      term_error += term * error;
       value_size += term;
       value_squares += term * term;
     }
@@ -176,7 +179,9 @@ class Comparison {
     // Rounding out once, and each weight once with errors that do not conspire. It matters when the
     // problem is so small that plain attention is lucky.
     row.rounding = (unit + kSumError) * (largest_out + std::sqrt(value_squares));
-    row.explicable = (3 * unit + 4 * kSumError + 2 * score_error) * value_size;
+    // A score's error moves its own term, and through the denominator all terms. Under a sink that
+    // takes most of the weight, the second is far the smaller.
+    row.explicable = (3 * unit + 4 * kSumError + score_error) * value_size + term_error;
     row.underflow = underflow(problem_.out.dtype) * (1 + scaled_weight_underflows(expected));
     if (std::isfinite(expected.lse)) {
       row.lse_bound = score_error + kSumError * (8 + std::abs(expected.lse) / 2);
