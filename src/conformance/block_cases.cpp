@@ -34,6 +34,16 @@ void add_block_cases(Cases& cases) {
        {std::pair{kQ8_0, kQ5_1}, {kQ8_0, kQ4_0}, {kFloat16, kQ4_1}, {kIq4Nl, kFloat32}}) {
     add_decode_and_prefill(cases, keys, values);
   }
+  // A float16 sum would overflow on these values, or stall.
+  for (const int value : {1, 1000}) {
+    add_pair(cases, kFloat16, kFloat16, concat("long_sum_of_", value).c_str(),
+             {.queries = dense(1, 20),
+              .keys = dense(1, 8192),
+              .heads = 1,
+              .q = constant(0),
+              .v = constant(static_cast<float>(value)),
+              .exact = true});
+  }
   for (const DType dtype : {kQ8_0, kQ4_0}) {
     add_pair(cases, dtype, dtype, "long_decode",
              {.queries = dense(1, 2), .keys = dense(1, 5000), .kv_heads = 1, .mask = kCausal});

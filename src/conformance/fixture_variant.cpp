@@ -49,10 +49,10 @@ struct PatternTensors {
   }
 };
 
-/// A table needs an entry for rows that are all padding, since a GPU cannot tell that they are.
-int longest(const Lengths& lengths) {
+/// A table needs an entry even for `used` lengths that are all 0, since a GPU cannot tell.
+int longest(const Lengths& lengths, const std::optional<Tensor>& used) {
   if (lengths.used.empty()) return lengths.padding;
-  return greater(std::ranges::max(lengths.used), lengths.packed || lengths.padding > 0 ? 1 : 0);
+  return greater(std::ranges::max(lengths.used), lengths.packed || used ? 1 : 0);
 }
 
 }  // namespace
@@ -96,7 +96,8 @@ void Fixture::add_variant() {
   const Variant& variant = case_.variant;
   Contents last;
   const TableMaker tables{static_cast<int>(case_.queries.used.size()), case_.heads,
-                          longest(case_.queries), longest(case_.keys),
+                          longest(case_.queries, problem.seqused_q),
+                          longest(case_.keys, problem.seqused_k),
                           [&](const Contents& contents) { return filled_table(last = contents); }};
   const auto function_of = [&](const FunctionMaker& maker, std::vector<NamedTensor>& tensors) {
     for (const TensorMaker& tensor : maker.tensors) {

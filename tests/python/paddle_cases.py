@@ -90,6 +90,18 @@ def test_float32():
     check_both_passes(lambda *inputs: ours.flash_attention(*inputs)[0], inputs)
 
 
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 5, 5), (2, 0, 5), (2, 5, 0)])
+def test_tensors_with_no_elements(batch, queries, keys):
+    leaves = [paddle.ones([batch, tokens, 4, 64]) for tokens in (queries, keys, keys)]
+    for leaf in leaves:
+        leaf.stop_gradient = False
+    out = ours.flash_attention(*leaves)[0]
+    out.backward(paddle.ones_like(out))
+    for result, model in zip([out, *(x.grad for x in leaves)], [leaves[0], *leaves], strict=True):
+        assert result.shape == model.shape
+        assert not result.numpy().any()
+
+
 @pytest.mark.parametrize("longest", [int, paddle.to_tensor])
 def test_packed_sequences(longest):
     bounds = {"cu_seqlens_q": starts([25, 0, 5], "cpu"), "cu_seqlens_k": starts([15, 3, 9], "cpu")}

@@ -50,6 +50,15 @@ def test_version_2(device):
         assert torch.equal(dropped, onepass.attention(q, k, v, dropout=0.5))
 
 
+@pytest.mark.parametrize("module", [flash_attn, flash_attn_3], ids=["2", "3"])
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 5, 5), (2, 0, 5), (2, 5, 0)])
+def test_tensors_with_no_elements(module, batch, queries, keys):
+    inputs = [x.requires_grad_() for x in qkv("cpu", (batch, queries), (batch, keys))]
+    out = module.flash_attn_func(*inputs, causal=True)
+    results = [out, *torch.autograd.grad(out.sum(), inputs)]
+    torch.testing.assert_close(results, [torch.zeros_like(x) for x in (inputs[0], *inputs)])
+
+
 @pytest.mark.parametrize("packed", [False, True])
 def test_the_dropout_mask_explains_the_result(device, packed):
     q, k, v = qkv(device, (2, 40), (2, 150), heads=(4, 4))
