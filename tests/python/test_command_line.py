@@ -213,6 +213,16 @@ def test_run_reads_npy_as_people_save_it(succeeds, convert, flags):
     np.testing.assert_array_equal(np.load("lse.npy"), lse, strict=True)
 
 
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_run_on_an_npz_file(succeeds, save):
+    q, k, v = save_npy()
+    save("in", q=np.asfortranarray(q), k=k.astype(">f4"), v=v, seqused_k=[30, 7])
+    succeeds("run in.npz -o out.npz")
+    expected = onepass.attention(q, k, v, seqused_k=np.array([30, 7]))
+    with np.load("out.npz") as written:
+        np.testing.assert_array_equal(written["out"], expected, strict=True)
+
+
 def test_run_with_heads_before_tokens(succeeds):
     arrays = save_npy(lambda x: x.swapaxes(1, 2))
     assert "--heads-first" in succeeds("run k.npy k.npy v.npy -o out.npy")
@@ -244,12 +254,14 @@ def test_run_on_a_packed_safetensors_file(succeeds, device):
         (lambda x: x.astype(np.float64), "", "q is float64.*--dtype float32"),
         (lambda x: x.astype(object), "", "cannot read q.npy.*allow_pickle"),
         (lambda x: x.swapaxes(1, 2)[:, :, : 30 - x.shape[2]], "", "q's heads.*--heads-first"),
+        (lambda x: x.astype(np.complex64), "--dtype float32", "q has type complex64"),
+        (lambda x: x.astype(ml_dtypes.float8_e4m3fn), "--dtype float32", "q has type .V1: save"),
         (lambda x: x * 1e6, "--dtype float16", "q has values too large for float16"),
         (lambda x: x, "--softcap -1", "softcap"),
         (lambda x: x, "--device tpu", "no back end 'tpu'"),
         (lambda x: x, "--lse absent/lse.npy", "cannot write absent/lse.npy"),
         (lambda x: x, "--lse q.npy", "q.npy is named twice"),
-        (lambda x: x, "--lse lse.txt", "lse.txt must be a .npy or .safetensors"),
+        (lambda x: x, "--lse lse.txt", "lse.txt must be a .npy, .npz or .safetensors"),
     ],
 )
 def test_run_refuses_and_keeps_the_old_output(refuses, convert, flags, message):
@@ -264,6 +276,10 @@ def test_run_refuses_broken_files(refuses):
     Path("junk.safetensors").write_text("junk")
     safetensors.torch.save_file({"query": torch.zeros(1)}, "other.safetensors")
     safetensors.torch.save_file({"q": torch.zeros(1).to(torch.float8_e4m3fn)}, "fp8.safetensors")
+    Path("junk.npz").write_text("junk")
+    Path("header.npy").write_bytes(Path("q.npy").read_bytes().replace(b"}", b"(", 1))
+    refuses("run junk.npz -o out.npy", "cannot read junk.npz: File is not a zip file")
+    refuses("run header.npy k.npy v.npy -o out.npy", "cannot read header.npy")
     refuses("run cut.npy k.npy v.npy -o out.npy", "cannot read cut.npy")
     refuses("run absent.npy k.npy v.npy -o out.npy", "absent.npy")
     refuses("run junk.safetensors -o out.npy", "cannot read junk.safetensors")

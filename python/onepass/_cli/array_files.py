@@ -1,9 +1,10 @@
-"""Reading and writing .npy and .safetensors files."""
+"""Reading and writing .npy, .npz and .safetensors files."""
 
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+from zipfile import ZipFile
 
 import ml_dtypes
 import numpy as np
@@ -15,15 +16,15 @@ Array = NDArray[Any]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
-def is_safetensors(path: Path) -> bool:
-    if path.suffix not in (".npy", ".safetensors"):
-        raise ValueError(f"{path} must be a .npy or .safetensors file")
-    return path.suffix == ".safetensors"
+def format_of(path: Path) -> str:
+    suffix = path.suffix.lower()
+    if suffix not in (".npy", ".npz", ".safetensors"):
+        raise ValueError(f"{path} must be a .npy, .npz or .safetensors file")
+    return suffix
 
 
-def _read_npy(path: Path) -> Array:
-    with path.open("rb") as file:
-        array: Array = np.lib.format.read_array(file, allow_pickle=False)
+def _read_npy(file: IO[bytes]) -> Array:
+    array: Array = np.lib.format.read_array(file, allow_pickle=False)
     # The format has no name for bfloat16, so NumPy saves it as two untyped bytes.
     if array.dtype == np.dtype("V2"):
         array = array.view(BFLOAT16)
@@ -32,11 +33,20 @@ def _read_npy(path: Path) -> Array:
 
 def read_all(path: Path) -> dict[str, Array]:
     """The file's arrays by name. That of a .npy file has the empty name."""
-    named = is_safetensors(path)
+    suffix = format_of(path)
     try:
-        return safetensors.numpy.load_file(path) if named else {"": _read_npy(path)}
-    except (AttributeError, EOFError, TypeError, ValueError, safetensors.SafetensorError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from None
+        if suffix == ".safetensors":
+            return safetensors.numpy.load_file(path)
+        if suffix == ".npz":
+            with ZipFile(path) as archive:
+                return {
+                    Path(name).stem: _read_npy(archive.open(name)) for name in archive.namelist()
+                }
+        with path.open("rb") as file:
+            return {"": _read_npy(file)}
+    except Exception as error:  # Damage makes these libraries raise a dozen kinds.
+        reason = getattr(error, "strerror", None) or error
+        raise ValueError(f"cannot read {path}: {reason}") from None
 
 
 def pick(arrays: Mapping[str, Array], name: str, path: Path) -> Array:
@@ -52,16 +62,24 @@ def read(path: Path, name: str) -> Array:
     return next(iter(arrays.values())) if len(arrays) == 1 else pick(arrays, name, path)
 
 
+def _save(file: IO[bytes], suffix: str, name: str, array: Array) -> None:
+    if suffix == ".safetensors":
+        file.write(safetensors.numpy.save({name: np.ascontiguousarray(array)}))
+        return
+    widened: Any = array.astype(np.float32) if array.dtype == BFLOAT16 else array
+    if suffix == ".npz":
+        np.savez(file, **{name: widened})
+    else:
+        np.save(file, widened)
+
+
 def write(files: Mapping[Path, tuple[str, Array]]) -> None:
     """Writes a named array to each path. No path is touched until every file is complete."""
     drafts = {path: path.with_name(f".{path.name}.{os.getpid()}") for path in files}
     try:
         for path, (name, array) in files.items():
             with drafts[path].open("wb") as file:
-                if is_safetensors(path):
-                    file.write(safetensors.numpy.save({name: np.ascontiguousarray(array)}))
-                else:
-                    np.save(file, array.astype(np.float32) if array.dtype == BFLOAT16 else array)
+                _save(file, format_of(path), name, array)
         for path, draft in drafts.items():
             draft.replace(path)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Run attention on .npy or .safetensors files."""
+"""Run attention on .npy, .npz or .safetensors files."""
 
 import argparse
 from importlib.util import find_spec
@@ -55,7 +55,7 @@ def _read_inputs(arguments: argparse.Namespace) -> dict[str, Array]:
             arrays[name] = array_files.read(path, name)
     for name in SCORE_ARRAYS:
         if name in arrays:
-            arrays[name] = arrays[name].astype(np.float32)
+            arrays[name] = _converted(name, arrays[name], "float32")
     if "bias" in arrays and arrays["bias"].dtype == np.float64:
         arrays["bias"] = _converted("bias", arrays["bias"], "float32")
     for name in "qkv":
@@ -66,12 +66,14 @@ def _read_inputs(arguments: argparse.Namespace) -> dict[str, Array]:
 
 
 def _converted(name: str, array: Array, dtype: str | None) -> Array:
+    if array.dtype.kind not in "fiub" and array.dtype != BFLOAT16:
+        raise TypeError(f"{name} has type {array.dtype}: save it as float32, float16 or bfloat16")
     if dtype is None:
         if array.dtype == np.float64:
             raise TypeError(f"{name} is float64, which no device runs: add --dtype float32")
         return array
     with np.errstate(over="ignore"):
-        converted = array.astype(dtype, casting="unsafe" if array.dtype.kind != "c" else "safe")
+        converted = array.astype(dtype)
     if (np.isfinite(array) & ~np.isfinite(converted)).any():
         raise ValueError(f"{name} has values too large for {dtype}")
     return converted
@@ -81,7 +83,7 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
     optional = (getattr(arguments, name) for name in FILE_ARRAYS)
     taken = {path.resolve() for path in (*arguments.inputs, *optional) if path}
     for path in filter(None, (arguments.out, arguments.lse)):
-        array_files.is_safetensors(path)
+        array_files.format_of(path)
         if path.resolve() in taken:
             raise ValueError(f"{path} is named twice: each output needs a file of its own")
         taken.add(path.resolve())
