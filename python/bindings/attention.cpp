@@ -129,19 +129,42 @@ Tensor::Extents out_shape(const Problem& problem) {
   return shape;
 }
 
-/// Stands for the result in calls that look at its shape and type, but never at its memory.
+/// Stands for one of up to three results, in calls that look at its shape and type but never at its
+/// memory.
+Tensor imaginary(Tensor like, int number = 0) {
+  static std::array<std::max_align_t, 3> nowhere;
+  like.data = &nowhere.at(number);
+  std::int64_t elements = 1;
+  for (int axis = like.rank - 1; axis >= 0; --axis) {
+    like.strides[axis] = elements;
+    elements *= like.shape[axis];
+  }
+  return like;
+}
+
 Tensor imaginary_out(const Problem& problem) {
-  static std::max_align_t nowhere;
   Tensor out = problem.q;
-  out.data = &nowhere;
   if (out.dtype == DType::kFloat8) out.dtype = problem.qv ? problem.qv->dtype : DType::kBFloat16;
   out.shape = out_shape(problem);
-  std::int64_t elements = 1;
-  for (int axis = out.rank - 1; axis >= 0; --axis) {
-    out.strides[axis] = elements;
-    elements *= out.shape[axis];
+  return imaginary(out);
+}
+
+/// Results are made before the call is validated. If there is no memory for them, a rule that the
+/// call breaks is the better error, since more memory would not help.
+auto allocated(const auto& allocate, const auto& validate) {
+  try {
+    return allocate();
+  } catch (const nb::python_error&) {
+    validate();
+    throw;
   }
-  return out;
+}
+
+void put_tokens_first(Problem& problem) {
+  for (Tensor* tensor : {&problem.q, &problem.k, &problem.v, &problem.out}) {
+    std::swap(tensor->shape[1], tensor->shape[2]);
+    std::swap(tensor->strides[1], tensor->strides[2]);
+  }
 }
 
 nb::object new_plan(const Arrays& arrays, nb::handle q, const Problem& problem) {
@@ -174,14 +197,16 @@ nb::object attention(const Framework& framework, nb::handle q, nb::handle k, nb:
   Inputs inputs(framework, q, k, v, options);
   Arrays& arrays = inputs.arrays;
   Problem& problem = inputs.problem;
-  nb::object result = out.is_none() ? new_out(arrays, q, problem) : nb::borrow(out);
+  const auto validate = [&] {
+    problem.out = imaginary_out(problem);
+    if (framework.heads_first) put_tokens_first(problem);
+    static_cast<void>(workspace_bytes(problem));
+  };
+  nb::object result = out.is_none()
+                          ? allocated([&] { return new_out(arrays, q, problem); }, validate)
+                          : nb::borrow(out);
   problem.out = arrays.view("out", result);
-  if (framework.heads_first) {
-    for (Tensor* tensor : {&problem.q, &problem.k, &problem.v, &problem.out}) {
-      std::swap(tensor->shape[1], tensor->shape[2]);
-      std::swap(tensor->strides[1], tensor->strides[2]);
-    }
-  }
+  if (framework.heads_first) put_tokens_first(problem);
   if (flag("return_lse", return_lse)) {
     const nb::object lse = new_lse(arrays, q, problem);
     problem.lse = arrays.view("lse", lse);
@@ -209,21 +234,26 @@ nb::tuple attention_backward(const Framework& framework, nb::handle q, nb::handl
   forward.out = arrays.view("the given out", out);
   forward.lse = arrays.view("the given lse", lse);
 
-  nb::list written;
-  const auto gradient = [&](const char* name, nb::handle given, nb::handle array,
-                            const Tensor& input, const char* dtype = nullptr) {
-    const nb::object result =
-        given.is_none() ? arrays.empty(array, std::span(input.shape).first(input.rank), dtype)
-                        : nb::borrow(given);
-    written.append(result);
-    return arrays.view(name, result);
-  };
   BackwardProblem problem{.forward = forward,
                           .dout = arrays.view("dout", dout),
                           .dlse = arrays.view_unless_none("dlse", dlse),
-                          .dq = gradient("dq", dq, q, forward.q),
-                          .dk = gradient("dk", dk, k, forward.k),
-                          .dv = gradient("dv", dv, v, forward.v)};
+                          .dq = imaginary(forward.q, 0),
+                          .dk = imaginary(forward.k, 1),
+                          .dv = imaginary(forward.v, 2)};
+  nb::list written;
+  const auto gradient = [&](const char* name, nb::handle given, nb::handle array,
+                            const Tensor& input, const char* dtype = nullptr) {
+    const auto make = [&] {
+      return arrays.empty(array, std::span(input.shape).first(input.rank), dtype);
+    };
+    const auto validate = [&] { static_cast<void>(backward_workspace_bytes(problem)); };
+    const nb::object result = given.is_none() ? allocated(make, validate) : nb::borrow(given);
+    written.append(result);
+    return arrays.view(name, result);
+  };
+  problem.dq = gradient("dq", dq, q, forward.q);
+  problem.dk = gradient("dk", dk, k, forward.k);
+  problem.dv = gradient("dv", dv, v, forward.v);
   if (forward.sinks) problem.dsinks = gradient("dsinks", nb::none(), q, *forward.sinks, "float32");
   const bool is_given = arrays.is_array(dbias);
   if (is_given || (!dbias.is_none() && flag("dbias", dbias))) {
