@@ -328,7 +328,7 @@ void add_extreme_biases(Cases& cases) {
   for (const auto& [dtype, low] : lowest) {
     for (const double hidden : {-kInfinite, low}) {
       // Each query keeps its last ten keys, and `blank` none.
-      const auto last_ten = [&](int blank) {
+      const auto last_ten = [hidden, dtype = dtype](int blank) {
         return Variant{.bias = bias(dtype, "qk", valued([=](const Cell& at) {
                                       const bool is_kept = at.row - 10 < at.column &&
                                                            at.column <= at.row && at.row != blank;
