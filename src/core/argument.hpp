@@ -45,9 +45,11 @@ class Argument {
             " axes, but a tensor has at most 4");
     require(tensor.device == device, name, " is on ", tensor.device, " but ", leader, " is on ",
             device, ": all tensors must be on one device");
-    for (const std::int64_t size : shape().sizes) {
-      require(size >= 0, name, " has a negative size in its shape ", shape());
-      empty_ = empty_ || size == 0;
+    for (int axis = -rank(); axis < 0; ++axis) {
+      require(size(axis) >= 0, name, " has a negative size in its shape ", shape());
+      require(-kMaxStride <= stride(axis) && stride(axis) <= kMaxStride, name, "'s stride (",
+              stride(axis), ") must be at most 2^48 in size");
+      empty_ = empty_ || size(axis) == 0;
     }
     if (empty_) return;
     require(tensor.data != nullptr, name, " has elements, but its data is null");
@@ -110,6 +112,9 @@ class Argument {
   }
 
  private:
+  /// No memory is so large, and strides in bytes then never overflow.
+  static constexpr Offset kMaxStride = Offset{1} << 48;
+
   const char* name_;
   const Tensor& tensor_;
   bool empty_ = false;

@@ -64,6 +64,8 @@ TEST(Validation, RefusesSizesBeyondTheLimits) {
           {"k's tokens (536870913)", [](Problem& p) { p.k.shape[1] = kMaxTokens + 1; }},
           {"q's batch (4294967298)", [](Problem& p) { p.q.shape[0] += 1LL << 32; }},
           {"is too large", [](Problem& p) { p.q.shape[1] = kMaxTokens; }},
+          {"seqused_k's stride (-4611686018427387904)",
+           [](Problem& p) { p.seqused_k->strides[0] = -(1LL << 62); }},
           {"is too large", [](Problem& p) { p.q.shape[2] = 1LL << 62; }},
       });
 }

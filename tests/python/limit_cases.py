@@ -89,6 +89,25 @@ def test_a_limit_is_refused_before_memory_is_taken(array_of, message):
         BEYOND[message](array_of)
 
 
+def overlapping(*shape):
+    """Results may not have a stride of zero, so this is the least memory that one can take."""
+    return np.lib.stride_tricks.as_strided(np.zeros(sum(shape), "f4"), shape, [4] * len(shape))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "pages", "message"),
+    [
+        (1, 1, 2**16, r"pages x page size \(2147483648\) must be at most 2147483647"),
+        (2**20, 1025, 1, r"tokens x heads \(1074790400\) must be at most 1073741824"),
+    ],
+)
+def test_the_limits_of_a_cache_write(tokens, heads, pages, message):
+    new = numpy_of(tokens, heads, 8)
+    caches = [overlapping(pages, 2**15, heads, 8) for _ in "kv"]
+    with pytest.raises(ValueError, match=message):
+        onepass.write_cache(new, new, *caches, integers(numpy_of, tokens))
+
+
 def test_a_result_too_large_for_the_memory_is_a_memory_error():
     with pytest.raises(MemoryError):
         attend(numpy_of, (1, 2**24, 1, 64))
