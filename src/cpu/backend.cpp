@@ -38,13 +38,15 @@ Planner plan(const Call& call, int threads) {
   return planner;
 }
 
-/// Whether waking the threads would take longer than the call's arithmetic.
-bool is_tiny(const Call& call) {
+/// A call stays on its own thread if waking the others would take longer than its arithmetic.
+Team team_for(const Call& call, const Execution& execution) {
   constexpr double kProductsWorthSharing = 1 << 16;
+  constexpr double kRowInKeys = 16;  // What reading and writing a row costs.
   const Batch& batch = call.batch;
   const double rows = 1.0 * batch.queries.entries * batch.queries.tokens * batch.heads;
-  return rows * greater(batch.keys.tokens, 1) * (call.head_dim + call.value_dim) <
-         kProductsWorthSharing;
+  const double products =
+      rows * (batch.keys.tokens + kRowInKeys) * (call.head_dim + call.value_dim);
+  return Team(products < kProductsWorthSharing ? Execution{.threads = 1} : execution);
 }
 
 /// What threads do for a call.
@@ -94,7 +96,7 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::size_t workspace_bytes(const Call& /*call*/) const override { return 0; }
 
   void forward(const Call& given, const Execution& execution) const override {
-    const Team team(is_tiny(given) ? Execution{.threads = 1} : execution);
+    const Team team = team_for(given, execution);
     const OwnTiles tiles(given, team);
     const Call& call = tiles.call();
     const Planner planner = plan(call, team.size());
@@ -146,10 +148,12 @@ class CpuBackend final : public Backend {
   }
 
   void backward(const BackwardCall& given, const Execution& execution) const override {
-    const OwnTiles tiles(given.forward, Team(execution));
+    const Team team = team_for(given.forward, execution);
+    const OwnTiles tiles(given.forward, team);
     BackwardCall call = given;
     call.forward = tiles.call();
-    cpu::backward(instructions_.kernels_for(call.forward).backward, call, execution);
+    cpu::backward(instructions_.kernels_for(call.forward).backward, call, execution.workspace,
+                  team);
   }
 
  private:

@@ -6,7 +6,6 @@
 #include <memory>
 
 #include "core/errors.hpp"
-#include "cpu/team.hpp"
 
 namespace onepass::cpu {
 namespace {
@@ -80,12 +79,13 @@ std::size_t backward_workspace_bytes(const BackwardKernel& kernel, const Backwar
   return WorkspaceSizes(kernel, call.forward).bytes() + kAlignment;
 }
 
-void backward(const BackwardKernel& kernel, const BackwardCall& call, const Execution& execution) {
-  std::size_t given = execution.workspace.size();
+void backward(const BackwardKernel& kernel, const BackwardCall& call, std::span<std::byte> memory,
+              const Team& team) {
+  std::size_t given = memory.size();
   const std::size_t needed = backward_workspace_bytes(kernel, call);
   require(given >= needed, "the workspace has ", given, " bytes, but this call needs ", needed);
   const WorkspaceSizes sizes(kernel, call.forward);
-  void* workspace = execution.workspace.data();
+  void* workspace = memory.data();
   auto* dq = static_cast<float*>(std::align(kAlignment, sizes.bytes(), workspace, given));
   float* delta = dq + sizes.query_rows * sizes.dq_width;
   auto* counters = reinterpret_cast<std::atomic<int>*>(delta + sizes.query_rows);
@@ -96,7 +96,6 @@ void backward(const BackwardKernel& kernel, const BackwardCall& call, const Exec
                           .dq = {dq, batch.heads, batch.queries.tokens, sizes.dq_width},
                           .delta = {delta, batch.heads, batch.queries.tokens}};
   const RowTable<std::atomic<int>> progress{counters, batch.kv_heads(), batch.keys.tokens};
-  const Team team(execution);
   const int section_items = 16 * team.size();
   const Planner queries{.batch = batch,
                         .tile = {.slab_tokens = kMaxSlabs * kSlabRows},

@@ -2,16 +2,18 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "core/backward_call.hpp"
 #include "cpu/backward_kernel.hpp"
-#include "onepass/attention.hpp"
+#include "cpu/team.hpp"
 
 namespace onepass::cpu {
 
 [[nodiscard]] std::size_t backward_workspace_bytes(const BackwardKernel& kernel,
                                                    const BackwardCall& call);
 
-void backward(const BackwardKernel& kernel, const BackwardCall& call, const Execution& execution);
+void backward(const BackwardKernel& kernel, const BackwardCall& call, std::span<std::byte> memory,
+              const Team& team);
 
 }  // namespace onepass::cpu

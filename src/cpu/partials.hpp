@@ -40,8 +40,10 @@ class Partials {
     numbers_ = std::make_unique_for_overwrite<double[]>(count * width_);
   }
 
+  [[nodiscard]] bool empty() const { return shares_.empty(); }
+
   [[nodiscard]] Share share_of(const Sequence& sequence) const {
-    return shares_.empty() ? Share{} : shares_[sequence.index];
+    return empty() ? Share{} : shares_[sequence.index];
   }
 
   [[nodiscard]] double* at(const QueryRow& row, int piece) const {

@@ -138,6 +138,23 @@ TEST(Cpu, WidensEveryNarrowNumber) {
   }
 }
 
+TEST(Cpu, CountsEachValueOnceWhereARowsLastVectorOverlaps) {
+  for (const Backend* backend : cpu::supported_backends()) {
+    for (int dims = 1; dims <= 50; ++dims) {
+      const Case description{.queries = packed({1, 9}),
+                             .keys = packed({70, 9}),
+                             .heads = 1 + dims % 5,
+                             .kv_heads = 1,
+                             .head_dim = dims,
+                             .value_dim = 83 - dims,
+                             .dtype = dims % 3 == 0 ? DType::kFloat32 : DType::kBFloat16};
+      const Fixture fixture(description);
+      backend->forward(validate(fixture.problem), {});
+      EXPECT_EQ(compare(fixture.problem), "") << "head size " << dims;
+    }
+  }
+}
+
 TEST(Cpu, ServesManyCallersAtOnce) {
   std::vector<std::jthread> callers(8);
   for (int caller = 0; caller < std::ssize(callers); ++caller) {

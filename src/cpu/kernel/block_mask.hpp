@@ -22,25 +22,34 @@ inline Range hull_of(KeySet members, int step) {
 
 class BlockMask {
  public:
+  BlockMask() {}  // NOLINT(modernize-use-equals-default): the union deletes the default one.
+
   /// No row is padding.
   void start(const Call& call, std::span<const QueryRow> rows) {
     call_ = &call;
     count_ = static_cast<int>(rows.size());
-    reach_ = {.any = {.begin = kMaxTokens}, .all = {.end = kMaxTokens}};
     tile_row_count_ = 0;
+    Visibility::Reach reach{.any = {.begin = kMaxTokens}, .all = {.end = kMaxTokens}};
+    Range keys;
     for (int i = 0; i < count_; ++i) {
-      const auto& [sequence, token, head] = rows[i];
-      const Range keys = call.visibility.keys_of(*sequence, token);
-      reach_.any = {lesser(reach_.any.begin, keys.begin), greater(reach_.any.end, keys.end)};
-      reach_.all = {greater(reach_.all.begin, keys.begin), lesser(reach_.all.end, keys.end)};
-      rows_[i] = {
-          .place = {sequence->index, head, token, 0, call.visibility.position(*sequence, token)},
-          .keys = keys,
-          .bias_slope = call.bias_slope(head),
-          .repeats = i > 0 && has_same_mask(rows[i - 1], rows[i])};
+      const auto [sequence, token, head] = rows[i];
+      const bool same_token =
+          i > 0 && rows[i - 1].sequence == sequence && rows[i - 1].token == token;
+      if (!same_token) {
+        keys = call.visibility.keys_of(*sequence, token);
+        reach.any = {lesser(reach.any.begin, keys.begin), greater(reach.any.end, keys.end)};
+        reach.all = {greater(reach.all.begin, keys.begin), lesser(reach.all.end, keys.end)};
+      }
+      // Field by field: GCC would build a whole row on the stack, and stall in copying it.
+      Row& row = rows_[i];
+      row.place = {sequence->index, head, token, 0, call.visibility.position(*sequence, token)};
+      row.keys = keys;
+      row.bias_slope = call.bias_slope(head);
+      row.repeats = same_token && share_a_mask(rows[i - 1].head, head);
       if (call.sparsity)
         note_tile_row(call.sparsity->tiles.sheet(*sequence, head).row(token / kTileQueries));
     }
+    reach_ = reach;
   }
 
   /// Works out what the rows see of `keys`, which lie in the block from `first_key`.
@@ -118,12 +127,11 @@ class BlockMask {
     return (bits | bits << 8) & 0x00ff00ff00ff00ffU;
   }
 
-  [[nodiscard]] bool has_same_mask(const QueryRow& a, const QueryRow& b) const {
-    if (a.sequence != b.sequence || a.token != b.token) return false;
+  [[nodiscard]] bool share_a_mask(int head, int other_head) const {
     if (call_->bias && call_->bias.size(-3) > 1) return false;
     if (!call_->sparsity) return true;
     const Divisor& group = call_->sparsity->tiles.head_group;
-    return group.quotient(a.head) == group.quotient(b.head);
+    return group.quotient(head) == group.quotient(other_head);
   }
 
   void note_tile_row(TileRow row) {
@@ -191,7 +199,9 @@ class BlockMask {
   }
 
   const Call* call_;
-  Row rows_[kSlabRows];
+  union {  // Clearing them all would be a tenth of a short call.
+    Row rows_[kSlabRows];
+  };
   TileRow tile_rows_[kSlabRows];  ///< Those of the pattern's map that the rows lie in.
   Visibility::Reach reach_;
   int count_;

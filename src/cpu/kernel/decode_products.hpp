@@ -7,6 +7,7 @@
 
 #include "cpu/kernel.hpp"
 #include "cpu/kernel/conversions.hpp"
+#include "cpu/kernel/words.hpp"
 
 ONEPASS_BEGIN_ISA
 namespace onepass::cpu::ONEPASS_ISA {
@@ -21,7 +22,7 @@ constexpr int kCacheLine = 64;
 
 /// Where the rows of K, or of V, lie: this block's, and then the next one's.
 struct RowAddresses {
-  /// A row's length must be a multiple of this many values. 0: the type must be widened first.
+  /// The values that a product takes from a row at once. 0: the type must be widened first.
   static constexpr int step_of(DType dtype) {
     if (dtype == DType::kFloat32) return 16;
     return is_float(dtype) || dtype == DType::kQ8_0 || dtype == DType::kQ4_0 ? 32 : 0;
@@ -29,6 +30,27 @@ struct RowAddresses {
 
   const std::byte* rows[2 * kDecodingKeys];
   DType dtype;
+  Offset dims;  ///< At least `kLanes`.
+
+  /// For rows that had to be widened first.
+  void point_to(Matrix floats, int width) {
+    dtype = DType::kFloat32;
+    dims = width;
+    for (int i = 0; i < 2 * kDecodingKeys; ++i) {
+      rows[i] = reinterpret_cast<const std::byte*>(floats[i % kDecodingKeys]);
+    }
+  }
+
+  /// One vector of a row. The last ends with the row, and so may repeat values of the one before.
+  struct Piece {
+    Offset dim;
+    Ints is_new;
+  };
+
+  [[nodiscard]] Piece piece_from(Offset dim) const {
+    const Offset start = lesser(dim, dims - kLanes);
+    return {start, lane_numbers(EveryLane{}) >= static_cast<int>(dim - start)};
+  }
 };
 
 template <DType Type>
@@ -61,7 +83,9 @@ struct KeyProduct {
     constexpr int kStep = RowAddresses::step_of(Type);
     for (int key = keys.begin; key < keys.end; key += kKeys) {
       Floats sums[kKeys * Rows] = {};
-      for (Offset dim = 0, byte = 0; dim < width; dim += kStep, byte += bytes_before<Type>(kStep)) {
+      Offset dim = 0;
+      for (Offset byte = 0; dim + kStep <= k.dims;
+           dim += kStep, byte += bytes_before<Type>(kStep)) {
 #pragma GCC unroll 16
         for (int i = 0; i < kKeys; ++i) {
           prefetch(k.rows[key + i + kDecodingKeys] + byte);
@@ -75,11 +99,29 @@ struct KeyProduct {
           }
         }
       }
+      if constexpr (is_float(Type)) {
+        for (; dim < k.dims; dim += kLanes) add_piece<Rows, Type>(key, k.piece_from(dim), sums);
+      }
       // A row that does not start a cache line may end in one more.
       for (int i = 0; i < kKeys; ++i) {
-        prefetch(k.rows[key + i + kDecodingKeys] + bytes_before<Type>(width) - 1);
+        prefetch(k.rows[key + i + kDecodingKeys] + bytes_before<Type>(k.dims) - 1);
       }
       store(scores + Offset{key} * Rows, sum_each(sums));
+    }
+  }
+
+  template <int Rows, DType Type>
+  [[gnu::always_inline]] void add_piece(int key, RowAddresses::Piece piece, Floats* sums) const {
+    const Offset byte = bytes_before<Type>(piece.dim);
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes / Rows; ++i) {
+      prefetch(k.rows[key + i + kDecodingKeys] + byte);
+      const Floats values = load_widened<Type>(k.rows[key + i] + byte);
+#pragma GCC unroll 8
+      for (int row = 0; row < Rows; ++row) {
+        Floats& sum = sums[i * Rows + row];
+        sum = piece.is_new ? sum + values * load(queries + row * width + piece.dim) : sum;
+      }
     }
   }
 };
@@ -99,12 +141,15 @@ struct ValueProduct {
     constexpr int kVectors = clamped(kRegisters / 2 / Rows, 1, 4);
     constexpr int kColumns = kVectors * kLanes;
     Offset column = 0;
-    for (; column + kColumns <= width; column += kColumns) strip<Rows, kVectors, Type>(column);
-    for (; column < width; column += kLanes) strip<Rows, 1, Type>(column);
+    for (; column + kColumns <= v.dims; column += kColumns) {
+      strip<Rows, kVectors, Type>({column, ~Ints{}});
+    }
+    for (; column < v.dims; column += kLanes) strip<Rows, 1, Type>(v.piece_from(column));
   }
 
   template <int Rows, int Vectors, DType Type>
-  [[gnu::always_inline]] void strip(Offset column) const {
+  [[gnu::always_inline]] void strip(RowAddresses::Piece piece) const {
+    const Offset column = piece.dim;
     constexpr int kColumns = Vectors * kLanes;
     constexpr Offset kBytes = bytes_before<Type>(round_up(kColumns, values_in(Type)));
     const Offset start = bytes_before<Type>(column);
@@ -127,7 +172,8 @@ struct ValueProduct {
 #pragma GCC unroll 4
       for (Offset i = 0; i < Vectors; ++i) {
         float* to = sums + row * width + column + i * kLanes;
-        store(to, accumulate ? load(to) + terms[row][i] : terms[row][i]);
+        const Floats term = terms[row][i];
+        store(to, accumulate ? load(to) + (piece.is_new ? term : Floats{}) : term);
       }
     }
   }

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -20,8 +19,17 @@
 ONEPASS_BEGIN_ISA
 namespace onepass::cpu::ONEPASS_ISA {
 
+/// One row of a tensor, by its first three axes.
+struct RowIndex {
+  int entry;
+  int token;
+  int head;
+
+  [[nodiscard]] bool exists() const { return entry >= 0; }
+};
+
 /// Stands for a row that is not read, and so may hold anything. It reads as zeros.
-constexpr Slot kNoSlot{.entry = -1};
+constexpr RowIndex kNoRow{.entry = -1};
 
 /// The rows of q, k, v or out.
 class Rows {
@@ -32,12 +40,12 @@ class Rows {
   /// Values in a row that has been read.
   [[nodiscard]] int width() const { return round_up(dims_, kLineValues); }
 
-  /// Makes words of one head's rows, along their dims, and pads each with zeros. Meanwhile the
-  /// first rows of `upcoming` start on their way into the cache.
-  void read(std::span<const Slot> slots, int head, Matrix to,
-            std::span<const Slot> upcoming = {}) const {
+  /// Makes words of the rows, along their dims, and pads each with zeros. Meanwhile the first rows
+  /// of `upcoming` start on their way into the cache.
+  void read(std::span<const RowIndex> rows, Matrix to,
+            std::span<const RowIndex> upcoming = {}) const {
     using enum DType;
-    const Reading reading{slots, upcoming, head, to};
+    const Reading reading{rows, upcoming, to};
     if constexpr (kWordValues == 2) {
       read_as<kBFloat16>(reading);
     } else {
@@ -48,49 +56,65 @@ class Rows {
 
   /// Whether the products of decoding can read the rows where they lie.
   [[nodiscard]] bool can_locate() const {
-    const int step = RowAddresses::step_of(dtype_);
-    return step > 0 && dims_ % step == 0 && view_.dim_stride == 1;
+    return RowAddresses::step_of(dtype_) > 0 && dims_ >= kLanes && view_.dim_stride == 1;
   }
 
-  void locate(std::span<const Slot> slots, int head, RowAddresses& to) const {
+  /// `rows` are those of a block and of the next. It finds `keys` of each.
+  void locate(const RowIndex* rows, Range keys, RowAddresses& to) const {
     alignas(64) static constexpr std::byte kZeros[kMaxHeadDim * sizeof(float)] = {};
+    const HeadsView view = view_;
     const Offset bytes = bytes_of(dtype_);
-    const Offset entry_bytes = view_.batch_stride * bytes;
-    const Offset token_bytes = view_.token_stride * bytes;
-    const std::byte* first =
-        static_cast<const std::byte*>(view_.data) + head * view_.head_stride * bytes;
     to.dtype = dtype_;
-    for (std::size_t i = 0; i < std::size(to.rows); ++i) {
-      const auto [entry, token] = slots[i];
-      to.rows[i] =
-          entry == kNoSlot.entry ? kZeros : first + entry * entry_bytes + token * token_bytes;
+    to.dims = dims_;
+    for (int key = keys.begin; key < keys.end; ++key) {
+      for (const int i : {key, key + kDecodingKeys}) {
+        to.rows[i] = rows[i].exists() ? address(view, rows[i], bytes) : kZeros;
+      }
     }
   }
 
+  /// Starts a row of floats on its way into the cache.
+  [[gnu::always_inline]] void expect(RowIndex row) const {
+    const Offset bytes = bytes_of(dtype_);
+    prefetch_row(address(view_, row, bytes), dims_ * bytes);
+  }
+
+  /// Writes `from * factor`. The same numbers give the same bits, be they floats or doubles.
   template <typename Real>
-  void write(Slot slot, int head, const Real* from, double factor) const {
-    if (dtype_ == DType::kFloat32) return write_as<DType::kFloat32>(slot, head, from, factor);
-    if (dtype_ == DType::kFloat16) return write_as<DType::kFloat16>(slot, head, from, factor);
-    write_as<DType::kBFloat16>(slot, head, from, factor);
+  void write(RowIndex row, const Real* from, float factor) const {
+    if (dtype_ == DType::kFloat32) return write_as<DType::kFloat32>(row, from, factor);
+    if (dtype_ == DType::kFloat16) return write_as<DType::kFloat16>(row, from, factor);
+    write_as<DType::kBFloat16>(row, from, factor);
   }
 
  private:
   struct Reading {
-    std::span<const Slot> slots;
-    std::span<const Slot> upcoming;
-    int head;
+    std::span<const RowIndex> rows;
+    std::span<const RowIndex> upcoming;
     Matrix to;
   };
 
-  template <DType Type>
-  [[nodiscard]] std::byte* address(Slot slot, int head) const {
-    using Element = std::array<std::byte, bytes_of(Type)>;
-    return view_.row<Element>(slot.entry, slot.token, head)->data();
+  static std::byte* address(const HeadsView& view, RowIndex row, Offset element_bytes) {
+    const Offset elements =
+        row.entry * view.batch_stride + row.token * view.token_stride + row.head * view.head_stride;
+    return static_cast<std::byte*>(view.data) + elements * element_bytes;
   }
 
   template <DType... Types>
   void read_any_of(const Reading& reading) const {
     ((dtype_ == Types ? read_as<Types>(reading) : void()), ...);
+  }
+
+  /// From `element` of a row on, as many as one step takes.
+  template <DType Type>
+  [[gnu::always_inline]] static void make_words(const std::byte* row, Offset element, float scale,
+                                                float* to) {
+    const std::byte* from = row + element * bytes_of(Type);
+    if constexpr (kWordValues == 2) {
+      std::memcpy(reinterpret_cast<std::byte*>(to) + element * 2, from, sizeof(Floats));
+    } else {
+      widen<Type>(from, scale, to + element * values_in(Type));
+    }
   }
 
   template <DType Type>
@@ -100,36 +124,39 @@ class Rows {
     constexpr int kStep = kWordValues * widened_at_once(Type);
     constexpr bool kHasScales = Type == DType::kInt8 || Type == DType::kInt4Pair;
     // Copies, which the compiler knows that no store changes.
-    const auto [slots, upcoming, head, matrix] = reading;
-    const Rows rows = *this;
-    const int padded = rows.width();
-    const Offset vectorised = rows.view_.dim_stride == 1 ? rows.dims_ / kValues / kStep * kStep : 0;
-    for (std::size_t i = 0; i < slots.size(); ++i) {
-      if (i < upcoming.size() && upcoming[i].entry != kNoSlot.entry) {
-        prefetch_row(rows.address<Type>(upcoming[i], head), vectorised * kBytes);
-        if constexpr (kHasScales) prefetch(rows.scale_of(upcoming[i], head));
+    const auto [rows, upcoming, matrix] = reading;
+    const Rows tensor = *this;
+    const int words = tensor.width() / kWordValues;
+    const Offset elements = tensor.dims_ / kValues;
+    const bool is_vectorised = tensor.view_.dim_stride == 1 && elements >= kStep;
+    for (std::size_t i = 0; i < rows.size(); ++i) {
+      if (is_vectorised && i < upcoming.size() && upcoming[i].exists()) {
+        prefetch_row(address(tensor.view_, upcoming[i], kBytes), elements * kBytes);
+        if constexpr (kHasScales) prefetch(tensor.scale_of(upcoming[i]));
       }
       float* to = matrix[static_cast<Offset>(i)];
-      if (slots[i].entry == kNoSlot.entry) {
-        std::fill_n(to, padded / kWordValues, 0.0F);
+      if (!rows[i].exists()) {
+        for (int word = 0; word < words; word += kLanes) store(to + word, Floats{});
         continue;
       }
-      const std::byte* row = rows.address<Type>(slots[i], head);
-      const float scale = kHasScales ? *rows.scale_of(slots[i], head) : 1;
-      for (Offset element = 0; element < vectorised; element += kStep) {
-        if constexpr (kWordValues == 2) {
-          store(to + element / 2, load(row + element * kBytes));
-        } else {
-          widen<Type>(row + element * kBytes, scale, to + element * kValues);
-        }
+      if (tensor.dims_ % kLineValues != 0) std::fill_n(to + words - kLineWords, kLineWords, 0.0F);
+      const std::byte* row = address(tensor.view_, rows[i], kBytes);
+      const float scale = kHasScales ? *tensor.scale_of(rows[i]) : 1;
+      if (!is_vectorised) {
+        read_each(row, scale, to);
+        continue;
       }
-      if (vectorised * kValues < padded) read_rest(row, vectorised * kValues, scale, to);
+      // The last step ends with the row, so it may overlap the one before.
+      for (Offset element = 0; element < elements - kStep; element += kStep) {
+        make_words<Type>(row, element, scale, to);
+      }
+      make_words<Type>(row, elements - kStep, scale, to);
     }
   }
 
-  [[gnu::noinline]] void read_rest(const std::byte* row, Offset dim, float scale, float* to) const {
-    for (; dim < width(); ++dim) {
-      const float value = dim < dims_ ? read_value(row, dtype_, dim, view_.dim_stride) * scale : 0;
+  [[gnu::noinline]] void read_each(const std::byte* row, float scale, float* to) const {
+    for (Offset dim = 0; dim < dims_; ++dim) {
+      const float value = read_value(row, dtype_, dim, view_.dim_stride) * scale;
       const std::uint16_t half = narrow_bfloat16(value);
       constexpr Offset kBytes = sizeof(float) / kWordValues;
       std::memcpy(reinterpret_cast<std::byte*>(to) + dim * kBytes,
@@ -137,8 +164,8 @@ class Rows {
     }
   }
 
-  [[nodiscard]] const float* scale_of(Slot slot, int head) const {
-    return scales_.row<float>(slot.entry, slot.token, head);
+  [[nodiscard]] const float* scale_of(RowIndex row) const {
+    return scales_.row<float>(row.entry, row.token, row.head);
   }
 
   [[gnu::always_inline]] static void prefetch_row(const void* first, Offset bytes) {
@@ -150,18 +177,27 @@ class Rows {
     }
   }
 
+  template <typename Real>
+  [[gnu::always_inline]] static Floats scaled(const Real* from, float factor) {
+    float values[kLanes];
+    for (int i = 0; i < kLanes; ++i) values[i] = static_cast<float>(from[i] * factor);
+    return load(values);
+  }
+
   template <DType Type, typename Real>
-  void write_as(Slot slot, int head, const Real* from, double factor) const {
-    std::byte* row = address<Type>(slot, head);
-    const auto scale = static_cast<Real>(factor);
-    const int vectorised = view_.dim_stride == 1 ? dims_ / kLanes * kLanes : 0;
-    for (Offset dim = 0; dim < vectorised; dim += kLanes) {
-      float values[kLanes];
-      for (int i = 0; i < kLanes; ++i) values[i] = static_cast<float>(from[dim + i] * scale);
-      store_narrowed<Type>(row + dim * bytes_of(Type), load(values));
+  void write_as(RowIndex index, const Real* from, float factor) const {
+    constexpr Offset kBytes = bytes_of(Type);
+    std::byte* row = address(view_, index, kBytes);
+    const Offset dims = dims_;
+    if (view_.dim_stride != 1 || dims < kLanes) {
+      for (Offset dim = 0; dim < dims; ++dim) {
+        write_float(row, Type, dim * view_.dim_stride, static_cast<float>(from[dim] * factor));
+      }
+      return;
     }
-    for (int dim = vectorised; dim < dims_; ++dim) {
-      write_float(row, Type, dim * view_.dim_stride, static_cast<float>(from[dim] * scale));
+    for (Offset next = 0; next < dims; next += kLanes) {
+      const Offset dim = lesser(next, dims - kLanes);
+      store_narrowed<Type>(row + dim * kBytes, scaled(from + dim, factor));
     }
   }
 

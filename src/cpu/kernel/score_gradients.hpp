@@ -25,19 +25,22 @@ class SequenceRows {
 
   /// Fills `count` rows, from token `first`. Those that are not `wanted` become zeros.
   void read(int first, int count, KeySet wanted, int head, Matrix to) const {
-    Slot slots[kSlabRows];
-    for (int i = 0; i < count; ++i)
-      slots[i] = (wanted >> i & 1) != 0 ? slot_of(first + i) : kNoSlot;
-    rows_.read(std::span(slots, count), head, to);
+    RowIndex rows[kSlabRows];
+    for (int i = 0; i < count; ++i) {
+      rows[i] = (wanted >> i & 1) != 0 ? index_of(first + i, head) : kNoRow;
+    }
+    rows_.read(std::span(rows, count), to);
   }
 
   template <typename Real>
-  void write(int token, int head, const Real* from, double factor) const {
-    rows_.write(slot_of(token), head, from, factor);
+  void write(int token, int head, const Real* from, float factor) const {
+    rows_.write(index_of(token, head), from, factor);
   }
 
  private:
-  [[nodiscard]] Slot slot_of(int token) const { return {span_.batch, span_.first_row + token}; }
+  [[nodiscard]] RowIndex index_of(int token, int head) const {
+    return {span_.batch, span_.first_row + token, head};
+  }
 
   Rows rows_;
   Span span_;

@@ -56,7 +56,9 @@ class Slab {
     key_width_ = product_width(call);
     value_width_ = round_up(call.value_dim, kLanes);
     is_settled_ = true;
+    has_totals_ = false;
     is_narrow_ = false;
+    for (std::size_t row = 0; row < rows.size(); ++row) indices_[row] = index_of(rows[row]);
     std::fill_n(total_sum_, rows.size(), 0.0);
     mask_.start(call, rows.first(tile.keys.empty() ? 0 : rows_));
     if (mask_.rows() == 0) return;
@@ -91,10 +93,11 @@ class Slab {
     for (int row = 0; !is_settled_ && row < rows_; ++row) {
       add_to_total(row, softmax_.peak(row), softmax_.take_sum(row), partial_ + row * value_width_);
     }
-    is_settled_ = true;
+    is_settled_ = has_totals_ = true;
   }
 
-  void save(const Partials& partials, int piece) const {
+  void save(const Partials& partials, int piece) {
+    settle();
     for (int row = 0; row < rows_; ++row) {
       double* result = partials.at(all_rows_[row], piece);
       result[Partials::kSum] = total_sum_[row];
@@ -106,25 +109,31 @@ class Slab {
 
   /// Merges the rows' partial results, and writes every row, padding included.
   void finish(const Partials& partials) {
-    for (int row = 0; row < rows_; ++row) {
-      for (int piece = 0; piece < partials.share_of(*all_rows_[row].sequence).pieces; ++piece) {
-        const double* result = partials.at(all_rows_[row], piece);
-        if (result[Partials::kSum] == 0) continue;
-        add_to_total(row, result[Partials::kPeak], result[Partials::kSum],
-                     result + Partials::kValues);
+    if (has_totals_ || !partials.empty()) settle();
+    for (int row = 0; !partials.empty() && row < rows_; ++row) merge(partials, row);
+    const Rows out(call_->out, call_->dtype, call_->value_dim);
+    const auto count = static_cast<int>(all_rows_.size());
+    for (int row = 0; row < count; ++row) {
+      if (row + kRowsAhead < count) out.expect(indices_[row + kRowsAhead]);
+      // Sums that were never settled would become the totals unchanged.
+      if (is_settled_ || row >= rows_) {
+        write(out, row, total_peak_[row], total_sum_[row], total_ + row * value_width_);
+      } else {
+        write(out, row, softmax_.peak(row), softmax_.take_sum(row), partial_ + row * value_width_);
       }
     }
-    for (int row = 0; row < std::ssize(all_rows_); ++row) write(row);
   }
 
  private:
+  /// Rows of one head lie too far apart for the processor to foresee them.
+  static constexpr int kRowsAhead = 8;
   static constexpr double kNoSink = -std::numeric_limits<double>::infinity();
 
   static bool is_padding(const QueryRow& row) { return row.token >= row.sequence->queries.length; }
 
-  static Slot slot_of(const QueryRow& row) {
+  static RowIndex index_of(const QueryRow& row) {
     const Span& span = row.sequence->queries;
-    return {.entry = span.batch, .token = span.first_row + row.token};
+    return {span.batch, span.first_row + row.token, row.head};
   }
 
   /// exp(score - top), also where both are infinite.
@@ -137,29 +146,33 @@ class Slab {
     return descales ? descales.at(all_rows_[row].sequence->index, kv_head_) : 1;
   }
 
-  /// The keys' descales go into the queries, since rows that share keys may not share those. Only
-  /// float8 tensors have any, so the words are then floats.
   void load_queries(Matrix spare) {
     const Rows q(call_->q, call_->query_dtype, call_->head_dim);
-    const Rows qv(call_->qv, call_->dtype, call_->value_dim);
-    const Scales& scales = call_->scales;
     const int width = softmax_.width();
     const Matrix by_row = is_narrow() ? Matrix{queries_, key_width_} : spare;
-    for (int row = 0; row < rows_; ++row) {
-      load_query(q, row, descale(scales.q_descale, row) * descale(scales.k_descale, row),
-                 by_row[row]);
-      if (call_->qv.data != nullptr)
-        load_query(qv, row, descale(scales.v_descale, row), by_row[row] + q.width() / kWordValues);
+    const std::span<const RowIndex> rows(indices_, rows_);
+    q.read(rows, by_row, rows.subspan(lesser(kRowsAhead, rows_)));
+    if (call_->qv.data != nullptr) {
+      const Rows qv(call_->qv, call_->dtype, call_->value_dim);
+      qv.read(rows, {by_row.data + q.width() / kWordValues, by_row.pitch});
+    }
+    if (call_->scales.q_descale || call_->scales.k_descale || call_->scales.v_descale) {
+      apply_descales(by_row, q.width());
     }
     std::fill(by_row[rows_], by_row[width], 0.0F);
     if (is_narrow()) return;
     transpose(by_row.data, by_row.pitch, width, key_width_ / kWordValues, queries_, width);
   }
 
-  void load_query(const Rows& tensor, int row, float factor, float* to) const {
-    const Slot slot = slot_of(all_rows_[row]);
-    tensor.read({&slot, 1}, all_rows_[row].head, {to, 0});
-    if (factor != 1) scale_row(to, tensor.width(), factor);
+  /// The keys' descales go into the queries, since rows that share keys may not share those. Only
+  /// float8 tensors have any, so the words are floats. A latent part follows the first `q_width`.
+  void apply_descales(Matrix queries, int q_width) const {
+    const Scales& scales = call_->scales;
+    for (int row = 0; row < rows_; ++row) {
+      scale_row(queries[row], q_width,
+                descale(scales.q_descale, row) * descale(scales.k_descale, row));
+      scale_row(queries[row] + q_width, key_width_ - q_width, descale(scales.v_descale, row));
+    }
   }
 
   static void scale_row(float* row, Offset width, float factor) {
@@ -230,26 +243,34 @@ class Slab {
     total_peak_[row] = top;
   }
 
-  void write(int row) const {
-    static constexpr double kZeros[kMaxHeadDim] = {};
-    const Rows out(call_->out, call_->dtype, call_->value_dim);
-    const Slot slot = slot_of(all_rows_[row]);
-    const int head = all_rows_[row].head;
-    const double sink = call_->scores.sinks ? call_->scores.sinks.at(0, head) : kNoSink;
+  void merge(const Partials& partials, int row) {
+    for (int piece = 0; piece < partials.share_of(*all_rows_[row].sequence).pieces; ++piece) {
+      const double* result = partials.at(all_rows_[row], piece);
+      if (result[Partials::kSum] == 0) continue;
+      add_to_total(row, result[Partials::kPeak], result[Partials::kSum],
+                   result + Partials::kValues);
+    }
+  }
+
+  /// If `key_sum` is 0, the row saw no key, and `peak` and `values` mean nothing.
+  template <typename Real>
+  void write(const Rows& out, int row, const Real& peak, double key_sum, const Real* values) const {
+    static constexpr Real kZeros[kMaxHeadDim] = {};
+    const RowIndex index = indices_[row];
+    const double sink = call_->scores.sinks ? call_->scores.sinks.at(0, index.head) : kNoSink;
     double lse = sink;
-    if (total_sum_[row] == 0) {
-      out.write(slot, head, kZeros, 0);
+    if (key_sum == 0) {
+      out.write(index, kZeros, 0);
     } else {
-      const double peak = total_peak_[row];
-      const double top = greater(peak, sink);
+      const double top = greater<double>(peak, sink);
       const double key_share = relative_weight(peak, top);
-      const double sum = total_sum_[row] * key_share + relative_weight(sink, top);
-      out.write(slot, head, total_ + row * value_width_,
-                key_share / sum * descale(call_->scales.v_descale, row) * call_->dropout.scale);
+      const double sum = key_sum * key_share + relative_weight(sink, top);
+      const double scale = descale(call_->scales.v_descale, row) * call_->dropout.scale;
+      out.write(index, values, static_cast<float>(key_share / sum * scale));
       if (call_->lse.data != nullptr) lse = top + std::log(sum);
     }
     if (call_->lse.data == nullptr) return;
-    *call_->lse.row<float>(slot.entry, slot.token, head) = static_cast<float>(lse);
+    *call_->lse.row<float>(index.entry, index.token, index.head) = static_cast<float>(lse);
   }
 
   /// (dim, row), or (row, dim) if narrow.
@@ -260,6 +281,7 @@ class Slab {
   double total_peak_[kSlabRows];
   Softmax softmax_;
   BlockMask mask_;
+  RowIndex indices_[kSlabRows];
 
   const Call* call_;
   std::span<const QueryRow> all_rows_;
@@ -268,6 +290,7 @@ class Slab {
   int kv_head_;
   int rows_;  ///< Those to compute. They come before the padding.
   bool is_settled_;
+  bool has_totals_;
   bool is_narrow_;
 };
 

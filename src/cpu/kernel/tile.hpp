@@ -51,7 +51,6 @@ class TileLoop {
     }
 
     for (Slab& slab : slabs) {
-      slab.settle();
       if (tile_.piece) {
         slab.save(partials, *tile_.piece);
       } else {
@@ -68,11 +67,13 @@ class TileLoop {
     return {greater(first, tile_.keys.begin), lesser(first + block_keys_, tile_.keys.end)};
   }
 
-  void locate(Range keys, Slot* to) const {
+  void locate(Range keys, RowIndex* to) const {
     const Pages pages = call_.batch.pages;
     const Span source = tile_.source;
+    const int head = tile_.kv_head;
     for (int i = 0; i < keys.size(); ++i) {
-      to[i] = pages.locate(source.batch, source.first_row + keys.begin + i);
+      const Slot slot = pages.locate(source.batch, source.first_row + keys.begin + i);
+      to[i] = {slot.entry, slot.token, head};
     }
   }
 
@@ -82,47 +83,39 @@ class TileLoop {
     // This block's places, and then the next one's.
     const Range known{keys_from(first).begin, keys_from(first + block_keys_).end};
     locate(known, places_ + (known.begin - first));
-    std::fill(places_ + (known.end - first), places_ + Offset{2} * block_keys_, kNoSlot);
-    for (KeySet hidden = ~seen & key_set({.end = block_keys_}, 0); hidden != 0;
-         hidden &= hidden - 1) {
-      places_[std::countr_zero(hidden)] = kNoSlot;
+    std::fill(places_ + (known.end - first), places_ + Offset{2} * block_keys_, kNoRow);
+    const KeySet located = key_set({first, keys_from(first).end}, first);
+    for (KeySet hidden = ~seen & located; hidden != 0; hidden &= hidden - 1) {
+      places_[std::countr_zero(hidden)] = kNoRow;
     }
-    const std::span<const Slot> slots(places_ + keys.begin, keys.size());
-    const std::span<const Slot> upcoming(places_ + block_keys_, block_keys_);
+    const std::span<const RowIndex> rows(places_ + keys.begin, keys.size());
+    const std::span<const RowIndex> upcoming(places_ + block_keys_, block_keys_);
 
     const bool is_latent = call_.qv.data != nullptr;
-    if (!finds_in_cache(k_, !is_latent, block_.k, block_.k_rows)) {
+    const bool is_narrow = slabs_[0].is_narrow();  // It is then the only slab with work.
+    if (is_narrow && !is_latent && k_.can_locate()) {
+      k_.locate(places_, keys, block_.k_rows);
+    } else {
       const Matrix k{block_.k[keys.begin], block_.k.pitch};
-      k_.read(slots, tile_.kv_head, k, upcoming);
-      if (is_latent) v_.read(slots, tile_.kv_head, {k.data + k_.width() / kWordValues, k.pitch});
+      k_.read(rows, k, upcoming);
+      if (is_latent) v_.read(rows, {k.data + k_.width() / kWordValues, k.pitch});
+      if (is_narrow) block_.k_rows.point_to(block_.k, product_width(call_));
     }
-    if (!finds_in_cache(v_, true, block_.v, block_.v_rows)) {
+    if (is_narrow && v_.can_locate()) {
+      v_.locate(places_, keys, block_.v_rows);
+    } else {
       const Matrix v{block_.v[keys.begin], block_.v.pitch};
-      v_.read(slots, tile_.kv_head, v, upcoming);
+      v_.read(rows, v, upcoming);
       repack_by_rows(v, keys.size(), v_.width(), block_.v[keys.begin / kWordValues]);
+      if (is_narrow) block_.v_rows.point_to(block_.v, round_up(call_.value_dim, kLanes));
     }
-  }
-
-  /// Tells a narrow slab, which is then the only one with work, where it will find the rows.
-  bool finds_in_cache(const Rows& rows, bool is_whole, Matrix widened,
-                      RowAddresses& addresses) const {
-    if (!slabs_[0].is_narrow()) return false;
-    if (is_whole && rows.can_locate()) {
-      rows.locate(places_, tile_.kv_head, addresses);
-      return true;
-    }
-    addresses.dtype = DType::kFloat32;
-    for (int i = 0; i < 2 * kDecodingKeys; ++i) {
-      addresses.rows[i] = reinterpret_cast<const std::byte*>(widened[i % kDecodingKeys]);
-    }
-    return false;
   }
 
   KeyBlock block_;
   union {  // Only those in use are constructed.
     Slab slabs_[kMaxSlabs];
   };
-  Slot places_[2 * kBlockKeys];
+  RowIndex places_[2 * kBlockKeys];
   const Call& call_;
   const Tile& tile_;
   Rows k_;

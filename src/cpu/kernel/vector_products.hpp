@@ -22,7 +22,7 @@ void multiply_block(const Product& product, int first_row, Offset first_column) 
   Floats sums[Rows][Vectors] = {};
   for (int step = 0; step < product.depth;
        ++step, a += product.a_depth_stride, b += product.b_pitch) {
-#pragma GCC unroll 8
+#pragma GCC unroll 12
     for (int row = 0; row < Rows; ++row) {
       const Floats word = broadcast_word(a + row * product.a_row_stride);
 #pragma GCC unroll 4
@@ -34,7 +34,7 @@ void multiply_block(const Product& product, int first_row, Offset first_column) 
 
   float* c = product.c + first_row * width + first_column;
   const bool accumulate = product.accumulate;
-#pragma GCC unroll 8
+#pragma GCC unroll 12
   for (int row = 0; row < Rows; ++row, c += width) {
 #pragma GCC unroll 4
     for (Offset i = 0; i < Vectors; ++i) {
@@ -48,14 +48,17 @@ template <int Rows, int Vectors>
 void multiply_strip(const Product& product, int row, Offset column) {
   for (; row + Rows <= product.rows; row += Rows)
     multiply_block<Rows, Vectors>(product, row, column);
-  if constexpr (Rows > 1) multiply_strip<greater(Rows - 2, 1), Vectors>(product, row, column);
+  constexpr int kFewer = Rows > kBlockRows ? kBlockRows : greater(Rows - 2, 1);
+  if constexpr (Rows > 1) multiply_strip<kFewer, Vectors>(product, row, column);
 }
 
 template <int Vectors = kBlockVectors>
 void multiply_strips(const Product& product, Offset column = 0) {
   constexpr int kColumns = Vectors * kLanes;
+  // With too few sums, each step would wait for the last.
+  constexpr int kRows = Vectors == 1 ? 2 * kBlockRows : kBlockRows;
   for (; column + kColumns <= product.width; column += kColumns) {
-    multiply_strip<kBlockRows, Vectors>(product, 0, column);
+    multiply_strip<kRows, Vectors>(product, 0, column);
   }
   if constexpr (Vectors > 1) multiply_strips<Vectors - 1>(product, column);
 }

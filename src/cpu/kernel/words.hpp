@@ -130,8 +130,9 @@ inline const float* repack_by_rows(Matrix from, int /*rows*/, int /*columns*/, f
 
 #endif
 
-/// The values in a cache line of words. Rows are padded with zeros to a multiple of this.
-constexpr int kLineValues = 16 * kWordValues;
+constexpr int kLineWords = 16;  ///< In a cache line.
+/// Rows are padded with zeros to a multiple of this many values.
+constexpr int kLineValues = kLineWords * kWordValues;
 
 /// A product's depth is a multiple of this many values.
 #ifdef ONEPASS_TILES
