@@ -123,9 +123,9 @@ def with_sdpa_arguments(attend: Callable[..., Tensor], workload: Workload) -> Ca
 
 
 def sdpa(backend: SDPBackend, workload: Workload) -> Call:
-    def attend(*qkv: Tensor, **options: Any) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         with sdpa_kernel(backend):
-            return scaled_dot_product_attention(*qkv, **options)
+            return scaled_dot_product_attention(q, k, v, **options)
 
     return with_sdpa_arguments(attend, workload)
 

@@ -55,7 +55,9 @@ class Entry:
     def microseconds(self, seconds: float = BURST_SECONDS) -> float:
         """The mean time of one call, over a run of about `seconds`."""
         passes = max(1, round(seconds / self._pass_seconds))
-        return 1e6 * self._seconds_for(passes) / (passes * len(self._sets))
+        # A slow first pass on the CPU would otherwise leave every burst short, and so cold.
+        self._pass_seconds = self._seconds_for(passes) / passes
+        return 1e6 * self._pass_seconds / len(self._sets)
 
     def _one_pass(self) -> None:
         for inputs in self._sets:

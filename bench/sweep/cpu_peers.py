@@ -61,13 +61,14 @@ def _prepare_sdpa(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Run:
     """PyTorch decodes several times faster with a group's heads as the rows of one head."""
     batch, queries, heads, dim = q.shape
     group = heads // k.shape[2]
+    shape = batch, k.shape[2], queries, group, v.shape[3]
     rows = q.unflatten(2, (-1, group)).transpose(1, 2).reshape(batch, -1, queries * group, dim)
     k, v = k.transpose(1, 2).contiguous(), v.transpose(1, 2).contiguous()
     mask = None if visible.all() else visible.repeat_interleave(group, 0).to(q.dtype).log()
 
     def run() -> Tensor:
-        out = scaled_dot_product_attention(rows, k, v, mask)
-        return out.unflatten(2, (queries, group)).transpose(1, 2).flatten(2, 3)
+        out = scaled_dot_product_attention(rows, k, v, mask).reshape(shape)
+        return out.transpose(1, 2).flatten(2, 3)
 
     return run
 
