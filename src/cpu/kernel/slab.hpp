@@ -262,7 +262,7 @@ class Slab {
     if (key_sum == 0) {
       out.write(index, kZeros, 0);
     } else {
-      const double top = greater<double>(peak, sink);
+      const double top = greater(double{peak}, sink);
       const double key_share = relative_weight(peak, top);
       const double sum = key_sum * key_share + relative_weight(sink, top);
       const double scale = descale(call_->scales.v_descale, row) * call_->dropout.scale;
