@@ -108,7 +108,8 @@ Tensor Arrays::view(const char* name, nb::handle array) {
   if (!is_array(array)) {
     wrong_type(name, "a " + framework_.array_name + ", as the first array is", array);
   }
-  if (framework_.exchange != nullptr) {
+  // A subclass may have no memory of its own, for which the table gives a wild address.
+  if (framework_.exchange != nullptr && array.type().is(framework_.array_type)) {
     Description description;
     if (framework_.exchange->describe(array.ptr(), &description) != 0) {
       PyErr_Clear();  // The adapter's export gives a reason that names the argument.

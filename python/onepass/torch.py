@@ -12,8 +12,8 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 import onepass
 from onepass._adapters import (
+    torch_cache_operators,  # noqa: F401 - It registers every operator, for graphs that are loaded.
     torch_heads_first,
-    torch_operator,  # noqa: F401 - A graph from the disk cache calls it without tracing.
 )
 from onepass._adapters.torch_flattening import OPTIONS_SCHEMA
 from onepass._options import Alignment, Options

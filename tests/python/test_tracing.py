@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import onepass
@@ -117,6 +118,36 @@ class Layer(torch.nn.Module):
 def test_other_tracers_record_the_call(trace):
     traced, inputs = trace(tuple(qkv("cpu"))), qkv("cpu")
     torch.testing.assert_close(traced(*inputs), layer(*inputs), rtol=0, atol=0)
+
+
+def test_wrapped_tensors_give_the_same_bits_in_both_passes(device):
+    """Each has an offset into a storage that does not exist."""
+    *inputs, dout = torch.randn(4, 2, 70, 4, 64, dtype=torch.bfloat16, device=device)
+    q, k, v = (x.requires_grad_() for x in inputs)
+    out = onepass.attention(q, k, v)
+    assert torch.equal(onepass.attention(q, AsyncCollectiveTensor(k.detach()), v), out)
+    gradients = [
+        torch.autograd.grad(out, inputs, x, retain_graph=True)
+        for x in (dout, AsyncCollectiveTensor(dout))
+    ]
+    assert all(map(torch.equal, *gradients))
+    with pytest.raises(TypeError, match="bias must be a plain tensor"):
+        onepass.attention(q, k, v, bias=AsyncCollectiveTensor(dout[0, :, 0, 0]))
+
+
+def test_a_saved_program_loads_in_another_process(tmp_path):
+    class Merging(torch.nn.Module):
+        def forward(self, q, k, v):
+            return onepass.merge(*zip(onepass.attention(q, k, v, return_lse=True), strict=True))
+
+    torch.export.save(torch.export.export(Merging(), tuple(qkv("cpu"))), tmp_path / "saved.pt2")
+    code = f"""
+import torch, onepass.torch
+program = torch.export.load({str(tmp_path / "saved.pt2")!r})
+inputs, _ = program.example_inputs
+print(torch.equal(program.module()(*inputs)[0], onepass.attention(*inputs)))
+"""
+    assert output_of(start_python(code)) == "True"
 
 
 def test_tracing_the_forward_pass_registers_the_backward_operator():

@@ -15,7 +15,14 @@ from onepass._cache import Update
 from onepass._options import Options, PlainOptions
 
 
+def _is_wrapper(tensor: object) -> bool:
+    """Such as a collective's pending result, or a DTensor. It has no memory of its own."""
+    return getattr(tensor, "_python_dispatch", False)
+
+
 def _export(name: str, tensor: Tensor) -> tuple[object, None]:
+    if _is_wrapper(tensor):
+        raise TypeError(f"{name} must be a plain tensor, not {type(tensor).__name__}")
     if tensor.is_neg():  # DLPack would give its values without their sign.
         raise ValueError(f"{name} is a lazily negated view: pass {name}.resolve_neg()")
     try:
@@ -49,6 +56,14 @@ FRAMEWORK = describe_torch()
 def is_traced() -> bool:
     """A tracer sees only operators, but an operator costs more than all the rest of a call."""
     return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
+
+
+def needs_operator(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """A wrapper, too, sees only operators, and hands them the tensor that it holds."""
+    if is_traced():
+        return True
+    are_plain = type(q) is type(k) is type(v) is Tensor
+    return not are_plain and any(map(_is_wrapper, (q, k, v)))
 
 
 def mark_written(tensor: Tensor) -> None:
@@ -86,7 +101,7 @@ def attention(
             named = Options(*options)
             trains = needs_gradients(q, k, v, named, out)
 
-    if is_traced():
+    if needs_operator(q, k, v):
         from onepass._adapters.torch_operator import traced_attention
 
         result = traced_attention(q, k, v, Options(*options), out, return_lse or trains)
@@ -105,9 +120,10 @@ def attention_backward(
     q: Tensor, k: Tensor, v: Tensor, options: Options, results: tuple[Tensor | None, ...],
     gradients: tuple[Any, ...],
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    inputs = q, k, v, *results, options.sinks, options.alibi_slopes
+    bias = options.variant and options.variant.bias
+    inputs = q, k, v, *results, options.sinks, options.alibi_slopes, bias
     # The operator also puts a node in autograd's graph that refuses a second derivative.
-    if is_traced() or _any_needs_gradient((*inputs, options.variant and options.variant.bias)):
+    if is_traced() or _any_needs_gradient(inputs) or any(map(_is_wrapper, inputs)):
         from onepass._adapters.torch_backward_operator import operator_backward
         from onepass._adapters.torch_operator import filled
 

@@ -33,14 +33,14 @@ def _number(name: str, value: Any) -> float | None:
 
 def flattened(options: Options) -> tuple[Any, ...]:
     bias, variant_arrays, variant_settings = options.variant or _NO_VARIANT
-    sinks, *places = (*options[:ARRAYS], *variant_arrays)
+    places = (*options[1:ARRAYS], *variant_arrays)  # All but the sinks.
     # `torch.jit.trace` takes no list that holds None or a bool.
     arrays = [array for array in places if array is not None]
     given = [int(array is not None) for array in places]
     left, right = (None, None) if options.window is None else options.window
     hint = None if isinstance(options.max_seqlen_q, Tensor) else options.max_seqlen_q
     return (
-        sinks, bias, arrays, given, left, right, hint, _number("scale", options.scale),
+        options.sinks, bias, arrays, given, left, right, hint, _number("scale", options.scale),
         _number("softcap", options.softcap), *options[_FIRST_UNCHANGED:-1], *variant_settings[:-1],
         _number("dropout", variant_settings.dropout),
     )  # fmt: skip

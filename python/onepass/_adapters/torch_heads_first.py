@@ -9,15 +9,15 @@ from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
 
 from onepass import _native
-from onepass._adapters.for_torch import describe_torch, is_traced
+from onepass._adapters.for_torch import describe_torch, needs_operator
 from onepass._options import Options
 
 _FRAMEWORK = describe_torch(heads_first=True)
 
 
 def suffices(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> bool:
-    """PyTorch has no part in the call: no tracer, gradient or autocast."""
-    if is_traced() or _is_any_autocast_enabled() or forward_ad._current_level >= 0:
+    """PyTorch has no part in the call: no tracer, wrapper, gradient or autocast."""
+    if needs_operator(q, k, v) or _is_any_autocast_enabled() or forward_ad._current_level >= 0:
         return False
     if not is_grad_enabled():
         return True
