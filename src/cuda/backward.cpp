@@ -261,7 +261,7 @@ class BackwardPass {
                             .head_rows = static_cast<int>(workspace_.query_sums.numbers.head_rows),
                             .entry_tokens = greater(forward_.batch.queries.tokens, 1),
                             .dsinks = call_.dsinks};
-    gpu_.launch(gpu_.kernel(sinks_key(), sinks_source),
+    gpu_.launch(gpu_.kernel({"sinks"}, sinks_source),
                 {.blocks = forward_.batch.heads, .threads = kSinkThreads, .stream = stream_},
                 &params);
   }

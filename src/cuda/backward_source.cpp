@@ -12,26 +12,26 @@ namespace onepass::cuda {
 namespace {
 
 auto fields_of(const BackwardConfig& config) {
-  return std::to_array<Field>({{"dtype", config.dtype, 4},
-                               {"head_dim", config.head_dim, 9},
-                               {"value_dim", config.value_dim, 9},
-                               {"softcap", config.softcap, 1},
-                               {"alibi", config.alibi, 1},
-                               {"score_function", config.score_function, 1},
-                               {"bias_gradient", config.bias_gradient, 1},
-                               {"sums_dv", config.sums_dv, 1},
-                               {"sums_dk", config.sums_dk, 1},
-                               {"sums_dq", config.sums_dq, 1},
-                               {"query_rows", config.query_rows, 8},
-                               {"key_stages", config.key_stages, 3},
-                               {"value_stages", config.value_stages, 3},
-                               {"query_stages", config.query_stages, 3},
-                               {"dout_stages", config.dout_stages, 3},
-                               {"dscore_stages", config.dscore_stages, 3},
-                               {"bias_stages", config.bias_stages, 2}});
+  return std::to_array<Field>({{"dtype", config.dtype},
+                               {"head_dim", config.head_dim},
+                               {"value_dim", config.value_dim},
+                               {"softcap", config.softcap},
+                               {"alibi", config.alibi},
+                               {"score_function", config.score_function},
+                               {"bias_gradient", config.bias_gradient},
+                               {"sums_dv", config.sums_dv},
+                               {"sums_dk", config.sums_dk},
+                               {"sums_dq", config.sums_dq},
+                               {"query_rows", config.query_rows},
+                               {"key_stages", config.key_stages},
+                               {"value_stages", config.value_stages},
+                               {"query_stages", config.query_stages},
+                               {"dout_stages", config.dout_stages},
+                               {"dscore_stages", config.dscore_stages},
+                               {"bias_stages", config.bias_stages}});
 }
 
-std::array<Field, 1> delta_fields(DType dtype) { return {Field("dtype", dtype, 4)}; }
+std::array<Field, 1> delta_fields(DType dtype) { return {Field("dtype", dtype)}; }
 
 std::set<std::string> overloads_for(const BackwardConfig& config) {
   std::set<std::string> overloads;
@@ -65,7 +65,7 @@ KernelSource source_of(const BackwardConfig& config, const Architecture& archite
                               is_hopper ? "sm90/backward/kernel.cuh" : "sm80/backward.cuh")};
 }
 
-std::uint64_t key_of(const BackwardConfig& config) { return key_from('B', fields_of(config)); }
+KernelKey key_of(const BackwardConfig& config) { return key_from("backward", fields_of(config)); }
 
 KernelSource deltas_source(DType dtype) {
   return {
@@ -74,14 +74,12 @@ KernelSource deltas_source(DType dtype) {
       .text = kernel_text("Delta", "backward_config.cuh", delta_fields(dtype), {}, "deltas.cuh")};
 }
 
-std::uint64_t deltas_key(DType dtype) { return key_from('O', delta_fields(dtype)); }
+KernelKey deltas_key(DType dtype) { return key_from("deltas", delta_fields(dtype)); }
 
 KernelSource sinks_source() {
   return {.name = "backward, sinks",
           .entry = "onepass_sinks",
           .text = "#include \"cuda/kernels/sinks.cuh\"\n"};
 }
-
-std::uint64_t sinks_key() { return key_from('S', {}); }
 
 }  // namespace onepass::cuda

@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "core/errors.hpp"
-#include "cuda/kernel_text.hpp"
 #include "cuda/variant.hpp"
 
 namespace onepass::cuda {
@@ -19,7 +18,7 @@ KernelSource plain_source() {
 void launch_sums(Gpu& gpu, CUstream stream, const BiasSumParams& params) {
   if (!params.sums) return;
   const LayerKind layer{.bias_dtype = params.sums.dtype};
-  gpu.launch(variant_kernel(gpu, key_from('A', {}), layer, plain_source),
+  gpu.launch(variant_kernel(gpu, {"bias sums"}, layer, plain_source),
              {.blocks = 16 * gpu.multiprocessors(), .threads = kBiasSumThreads, .stream = stream},
              &params);
 }

@@ -1,7 +1,6 @@
 #include "cuda/cache.hpp"
 
 #include <bit>
-#include <cstdint>
 
 #include "core/errors.hpp"
 #include "cuda/kernels/cache_params.cuh"
@@ -11,7 +10,6 @@ namespace {
 
 struct RowKernel {
   const char* name;
-  std::uint64_t key;  ///< Far from those that are packed from a configuration's fields.
 
   [[nodiscard]] KernelSource source(bool aligned) const {
     return {.name = concat(name, aligned ? "" : ", any alignment"),
@@ -22,13 +20,13 @@ struct RowKernel {
 
   void launch(Gpu& gpu, bool aligned, int blocks, CUstream stream, const void* params) const {
     if (blocks == 0) return;
-    gpu.launch(gpu.kernel(key + (aligned ? 1 : 0), [&] { return source(aligned); }),
+    gpu.launch(gpu.kernel({name, {aligned ? 1 : 0}}, [&] { return source(aligned); }),
                {.blocks = blocks, .threads = kRowKernelThreads, .stream = stream}, params);
   }
 };
 
-constexpr RowKernel kWriteKernel{.name = "write_cache", .key = 0xcace'0000'0000'0000};
-constexpr RowKernel kMergeKernel{.name = "merge", .key = kWriteKernel.key + 2};
+constexpr RowKernel kWriteKernel{.name = "write_cache"};
+constexpr RowKernel kMergeKernel{.name = "merge"};
 
 /// A lane for each chunk of a row, up to a warp.
 int lane_bits_for(int row_size) {

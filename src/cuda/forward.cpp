@@ -102,7 +102,7 @@ class Forward {
       params.prefill_cost = decode_->prefill_cost;
       params.signature = decode_->signature();
     }
-    CUfunction kernel = gpu_.kernel(kPlanKernelKey, plan_source);
+    CUfunction kernel = gpu_.kernel({"plan"}, plan_source);
     const auto run_step = [&](PlanStep step, int blocks) {
       params.step = step;
       gpu_.launch(kernel,

@@ -11,41 +11,41 @@ namespace onepass::cuda {
 namespace {
 
 auto fields_of(const ForwardConfig& config) {
-  return std::to_array<Field>({{"dtype", config.dtype, 4},
-                               {"key_dtype", config.key_dtype, 4},
-                               {"head_dim", config.head_dim, 9},
-                               {"value_dim", config.value_dim, 9},
-                               {"softcap", config.softcap, 1},
-                               {"alibi", config.alibi, 1},
-                               {"gather", config.gather, 1},
-                               {"invariant", config.invariant, 1},
-                               {"sums_dq", config.sums_dq, 1},
-                               {"slabs", config.slabs, 3},
-                               {"key_rows", config.key_rows, 9},
-                               {"key_stages", config.key_stages, 3},
-                               {"query_stages", config.query_stages, 2},
-                               {"bias_stages", config.bias_stages, 2},
-                               {"overlap", config.overlap, 1},
-                               {"queries_in_registers", config.queries_in_registers, 1},
-                               {"resident_blocks", config.resident_blocks, 3}});
+  return std::to_array<Field>({{"dtype", config.dtype},
+                               {"key_dtype", config.key_dtype},
+                               {"head_dim", config.head_dim},
+                               {"value_dim", config.value_dim},
+                               {"softcap", config.softcap},
+                               {"alibi", config.alibi},
+                               {"gather", config.gather},
+                               {"invariant", config.invariant},
+                               {"sums_dq", config.sums_dq},
+                               {"slabs", config.slabs},
+                               {"key_rows", config.key_rows},
+                               {"key_stages", config.key_stages},
+                               {"query_stages", config.query_stages},
+                               {"bias_stages", config.bias_stages},
+                               {"overlap", config.overlap},
+                               {"queries_in_registers", config.queries_in_registers},
+                               {"resident_blocks", config.resident_blocks}});
 }
 
 auto fields_of(const DecodeConfig& config) {
-  return std::to_array<Field>({{"dtype", config.dtype, 4},
-                               {"cache_dtype", config.cache_dtype, 4},
-                               {"head_dim", config.head_dim, 10},
-                               {"value_dim", config.value_dim, 10},
-                               {"softcap", config.softcap, 1},
-                               {"alibi", config.alibi, 1},
-                               {"float8_queries", config.float8_queries, 1},
-                               {"latent", config.latent, 1},
-                               {"aligned", config.aligned, 1},
-                               {"invariant", config.invariant, 1},
-                               {"wide", config.wide, 1},
-                               {"hopper", config.hopper, 1},
-                               {"key_rows", config.key_rows, 9},
-                               {"stages", config.stages, 3},
-                               {"step_keys", config.step_keys, 7}});
+  return std::to_array<Field>({{"dtype", config.dtype},
+                               {"cache_dtype", config.cache_dtype},
+                               {"head_dim", config.head_dim},
+                               {"value_dim", config.value_dim},
+                               {"softcap", config.softcap},
+                               {"alibi", config.alibi},
+                               {"float8_queries", config.float8_queries},
+                               {"latent", config.latent},
+                               {"aligned", config.aligned},
+                               {"invariant", config.invariant},
+                               {"wide", config.wide},
+                               {"hopper", config.hopper},
+                               {"key_rows", config.key_rows},
+                               {"stages", config.stages},
+                               {"step_keys", config.step_keys}});
 }
 
 std::set<std::string> overloads_for(const ForwardConfig& config) {
@@ -111,7 +111,7 @@ KernelSource plan_source() {
   return {.name = "plan", .entry = "onepass_plan", .text = "#include \"cuda/kernels/plan.cuh\"\n"};
 }
 
-std::uint64_t key_of(const ForwardConfig& config) { return key_from('F', fields_of(config)); }
-std::uint64_t key_of(const DecodeConfig& config) { return key_from('D', fields_of(config)); }
+KernelKey key_of(const ForwardConfig& config) { return key_from("prefill", fields_of(config)); }
+KernelKey key_of(const DecodeConfig& config) { return key_from("decode", fields_of(config)); }
 
 }  // namespace onepass::cuda

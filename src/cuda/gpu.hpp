@@ -3,7 +3,6 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
 #include <mutex>
 #include <string>
 #include <utility>
@@ -62,7 +61,7 @@ class Gpu {
   /// The kernel that `key` and `variant` stand for, allowed all of the device's shared memory.
   /// `make_source()` gives its `KernelSource`, and is called only if the kernel is not loaded yet.
   template <typename MakeSource>
-  CUfunction kernel(std::uint64_t key, MakeSource make_source, std::string variant = {}) {
+  CUfunction kernel(const KernelKey& key, MakeSource make_source, std::string variant = {}) {
     return kernels_.get({key, std::move(variant)}, [&] { return load(make_source()); });
   }
 
@@ -94,7 +93,7 @@ class Gpu {
   int multiprocessors_ = 0;
   int max_shared_bytes_ = 0;
   bool graphs_allow_early_start_ = false;
-  Memo<std::pair<std::uint64_t, std::string>, CUfunction> kernels_;
+  Memo<std::pair<KernelKey, std::string>, CUfunction> kernels_;
   mutable std::array<StreamState, 251> streams_;  ///< By the stream's address.
   Counters counters_;
 };

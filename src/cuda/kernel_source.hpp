@@ -1,7 +1,10 @@
 // What names one CUDA kernel to the compiler and to the caches.
 #pragma once
 
+#include <array>
+#include <compare>
 #include <string>
+#include <string_view>
 
 namespace onepass::cuda {
 
@@ -14,6 +17,15 @@ struct KernelSource {
   // Whoever compiles it fills these in.
   std::string architecture = "sm_90a";
   int imitated = 0;  ///< The capability whose code it takes, if that is another GPU's.
+};
+
+/// Stands for a source among a GPU's loaded kernels, since writing the text takes too long for a
+/// call.
+struct KernelKey {
+  std::string_view kind;  ///< A literal.
+  std::array<int, 24> values{};
+
+  auto operator<=>(const KernelKey&) const = default;
 };
 
 }  // namespace onepass::cuda

@@ -13,12 +13,6 @@ std::string listed(int count, Item item) {
 
 }  // namespace
 
-std::uint64_t key_from(std::uint64_t kind, std::span<const Field> fields) {
-  std::uint64_t key = 0;
-  for (const Field& field : fields) key = key << field.bits | static_cast<unsigned>(field.value);
-  return kind << 56 | key;
-}
-
 std::string wgmma_overload(DType dtype, int columns, bool a_in_registers) {
   const int results = columns / 2;
   const auto operands = [](int first, int count) {

@@ -1,12 +1,16 @@
 // The few lines that the host writes before a kernel's own files.
 #pragma once
 
-#include <cstdint>
+#include <algorithm>
+#include <array>
+#include <cstddef>
 #include <set>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "core/errors.hpp"
+#include "cuda/kernel_source.hpp"
 #include "onepass/dtype.hpp"
 
 namespace onepass::cuda {
@@ -15,14 +19,17 @@ namespace onepass::cuda {
 struct Field {
   const char* name;
   int value;
-  int bits;
 
-  Field(const char* field, auto number, int width)
-      : name(field), value(static_cast<int>(number)), bits(width) {}
+  Field(const char* field, auto number) : name(field), value(static_cast<int>(number)) {}
 };
 
-/// `kind`, a letter, tells the kinds of kernel apart.
-[[nodiscard]] std::uint64_t key_from(std::uint64_t kind, std::span<const Field> fields);
+template <std::size_t kFields>
+[[nodiscard]] KernelKey key_from(std::string_view kind, const std::array<Field, kFields>& fields) {
+  KernelKey key{kind};
+  static_assert(kFields <= key.values.size(), "give KernelKey more values");
+  std::ranges::transform(fields, key.values.begin(), &Field::value);
+  return key;
+}
 
 /// `wgmma<kAdd, kRowsAreDepth, kLeftRowsAreDepth>(d, a, b)` for a 64 x `columns` result. `b`
 /// describes shared memory, and so does `a` unless it is in registers. For int8, `d` holds the

@@ -1,6 +1,5 @@
 #include "cuda/mask_tiles.hpp"
 
-#include "cuda/kernel_text.hpp"
 #include "cuda/variant.hpp"
 
 namespace onepass::cuda {
@@ -35,7 +34,7 @@ void make_mask_tiles(Gpu& gpu, const Call& call, std::uintptr_t tile_memory, CUs
   const auto run_step = [&](TileStep step, Offset blocks) {
     if (blocks == 0) return;
     params.step = step;
-    gpu.launch(variant_kernel(gpu, key_from('T', {}), mask_of(layer), source),
+    gpu.launch(variant_kernel(gpu, {"mask tiles"}, mask_of(layer), source),
                {.blocks = static_cast<int>(blocks), .threads = kTileThreads, .stream = stream},
                &params);
   };

@@ -19,9 +19,8 @@ QuantizeConfig config_of(const LayerKind& layer) {
 }
 
 auto fields_of(const QuantizeConfig& config) {
-  return std::to_array<Field>({{"dtype", config.dtype, 4},
-                               {"head_dim", config.head_dim, 9},
-                               {"value_dim", config.value_dim, 9}});
+  return std::to_array<Field>(
+      {{"dtype", config.dtype}, {"head_dim", config.head_dim}, {"value_dim", config.value_dim}});
 }
 
 KernelSource source_of(const QuantizeConfig& config) {
@@ -90,7 +89,7 @@ void Quantized::fill(Gpu& gpu, const Staging& from, int min_tokens, CUstream str
                         .centres = centres_,
                         .scales = scales};
   CUfunction kernel =
-      gpu.kernel(key_from('Q', fields_of(config_)), [&] { return source_of(config_); });
+      gpu.kernel(key_from("quantize", fields_of(config_)), [&] { return source_of(config_); });
   const int shared_bytes =
       tile_bytes(kByteBlockKeys, config_.value_dim / 2) + scales.value_block_bytes;
   const auto run_step = [&](QuantizeStep step, int blocks) {

@@ -8,7 +8,6 @@ namespace {
 
 constexpr int kVectorBytes = 16;
 constexpr std::uintptr_t kCopyAlignment = 256;
-constexpr std::uint64_t kCopyKernelKey = 0;
 
 HeadsTensor query_tensor(const Call& call, const HeadsView& view, int dim, DType dtype) {
   const Sequences& rows = call.batch.queries;
@@ -33,7 +32,7 @@ HeadsTensor key_tensor(const Call& call, const HeadsView& view, int dim) {
 void copy(Gpu& gpu, CUstream stream, const CopyParams& params) {
   const Launch launch{
       .blocks = 8 * gpu.multiprocessors(), .threads = kCopyThreads, .stream = stream};
-  gpu.launch(gpu.kernel(kCopyKernelKey, Staging::copy_source), launch, &params);
+  gpu.launch(gpu.kernel({"copy"}, Staging::copy_source), launch, &params);
 }
 
 }  // namespace

@@ -41,12 +41,12 @@ bool is_bias_aligned(const Call& call) {
 }
 
 auto fields_of(const VariantConfig& config) {
-  return std::to_array<Field>({{"sparse", config.sparse, 1},
-                               {"mask_function", config.mask_function, 1},
-                               {"score_function", config.score_function, 1},
-                               {"bias", config.bias, 1},
-                               {"bias_dtype", config.bias_dtype, 4},
-                               {"dropout", config.dropout, 1}});
+  return std::to_array<Field>({{"sparse", config.sparse},
+                               {"mask_function", config.mask_function},
+                               {"score_function", config.score_function},
+                               {"bias", config.bias},
+                               {"bias_dtype", config.bias_dtype},
+                               {"dropout", config.dropout}});
 }
 
 /// A member of `ChosenVariant` with the caller's `body`, whose lines are counted under `name`.
@@ -129,9 +129,9 @@ KernelSource with_variant(KernelSource source, const LayerKind& layer) {
 std::string variant_key(const LayerKind& layer) {
   const VariantConfig config = variant_config(layer);
   if (config.is_plain()) return {};
-  const auto bytes =
-      std::bit_cast<std::array<char, 8>>(key_from(static_cast<int>(layer.mask), fields_of(config)));
-  return std::string(bytes.begin(), bytes.end()) + functions_text(layer);
+  std::string key = std::to_string(static_cast<int>(layer.mask));
+  for (const Field& field : fields_of(config)) (key += ' ') += std::to_string(field.value);
+  return key + functions_text(layer);
 }
 
 void fill_variant(VariantParams& params, const Call& call, std::uintptr_t tile_memory) {

@@ -24,7 +24,7 @@ void describe_variant(const Call& call, LayerKind& layer);
 
 /// `Gpu::kernel`, for the layer's variant.
 template <typename MakeSource>
-CUfunction variant_kernel(Gpu& gpu, std::uint64_t key, const LayerKind& layer,
+CUfunction variant_kernel(Gpu& gpu, const KernelKey& key, const LayerKind& layer,
                           MakeSource make_source) {
   return gpu.kernel(key, [&] { return with_variant(make_source(), layer); }, variant_key(layer));
 }

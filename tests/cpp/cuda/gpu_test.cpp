@@ -26,9 +26,9 @@ Gpu& unused_gpu() {
 
 KernelSource small_kernel() { return kernel_that_writes(1); }
 
-CUfunction load_on(Gpu& gpu, std::uint64_t key, const auto& make_source) {
+CUfunction load_on(Gpu& gpu, int key, const auto& make_source) {
   const Gpu::Scope scope(gpu);
-  return gpu.kernel(key, make_source);
+  return gpu.kernel({"test", {key}}, make_source);
 }
 
 class MockGpu : public WithEmptyCache {
@@ -199,7 +199,7 @@ TEST_F(MockGpu, DifferentKernelsDoNotWaitForEachOther) {
   Gpu& gpu = unused_gpu();
   std::latch both_started(2);
   const auto load = [&](int key) {
-    return load_on(gpu, static_cast<std::uint64_t>(key), [&] {
+    return load_on(gpu, key, [&] {
       both_started.arrive_and_wait();
       return kernel_that_writes(key);
     });
@@ -262,7 +262,7 @@ TEST_F(MockGpu, TheFirstCallsWorkInsideACaptureAndItsStreamsShareNoCounter) {
 
   Gpu& gpu = unused_gpu();
   const Gpu::Scope scope(gpu);
-  EXPECT_NE(gpu.kernel(0, small_kernel), nullptr);
+  EXPECT_NE(gpu.kernel({"test"}, small_kernel), nullptr);
   std::set<unsigned*> blocks{gpu.counters(&eager)};
   for (CUstream_st& stream : captured) blocks.insert(gpu.counters(&stream));
   EXPECT_EQ(blocks.size(), captured.size() + 1);

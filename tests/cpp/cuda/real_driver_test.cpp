@@ -63,7 +63,7 @@ class RealGpu : public WithEmptyCache {
     const Gpu::Scope on_this_thread(gpu);
     const CountParams params{.counter = gpu.counters(stream),
                              .total = reinterpret_cast<unsigned*>(total.get())};
-    gpu.launch(gpu.kernel(~std::uint64_t{0}, count_kernel),
+    gpu.launch(gpu.kernel({"count"}, count_kernel),
                {.blocks = kBlocks, .threads = 1, .shared_bytes = 200 * 1024, .stream = stream},
                &params);
     return params.counter;
