@@ -62,7 +62,8 @@ bench-cpu: .venv/has-onepass .venv/has-gpu ggml-plugin
 PATCHED := build/llama.cpp
 ggml-vulkan: .venv/has-vulkan .venv/has-spirv-headers ggml-plugin $(PATCHED)
 	"$(BIN)/cmake" -S $(PATCHED) -B $(PATCHED)/build -G Ninja -DGGML_VULKAN=ON \
-	  -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DCMAKE_PREFIX_PATH="$(CURDIR)/.venv/spirv"
+	  -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_USE_PREBUILT_UI=OFF \
+	  -DCMAKE_PREFIX_PATH="$(CURDIR)/.venv/spirv"
 	"$(BIN)/cmake" --build $(PATCHED)/build --parallel $(JOBS)
 	@echo "The patched llama.cpp is in $(CURDIR)/$(PATCHED)/build/bin"
 
