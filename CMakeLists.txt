@@ -6,6 +6,16 @@ option(ONEPASS_TESTS "Build the C and C++ tests and examples" OFF)
 option(ONEPASS_UNITY_BUILD "Compile each folder's files together" ON)
 set(ONEPASS_LLAMA_CPP "" CACHE PATH "The source of llama.cpp, to build the plug-in for it")
 
+# The CPU's kernels use these compilers' vector extensions. Others fail with pages of errors.
+set(oldest_GNU 12)
+set(oldest_Clang 14)
+set(oldest ${oldest_${CMAKE_CXX_COMPILER_ID}})
+if(MSVC OR CMAKE_CXX_COMPILER_VERSION VERSION_LESS "${oldest}")
+  message(FATAL_ERROR "onepass needs GCC 12 or Clang 14, or later, but ${CMAKE_CXX_COMPILER} is "
+    "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}. Name another in the environment, as "
+    "in CXX=g++-12, and delete the build folder.")
+endif()
+
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()

@@ -1,5 +1,9 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
-             OPTIONAL_COMPONENTS Development.SABIModule)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter
+             OPTIONAL_COMPONENTS Development.Module Development.SABIModule)
+if(NOT Python_Development.Module_FOUND)
+  message(FATAL_ERROR "onepass needs the headers of ${Python_EXECUTABLE} (python3-dev on Debian "
+    "and Ubuntu, python3-devel on Fedora).")
+endif()
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE
                 COMMAND_ERROR_IS_FATAL ANY)

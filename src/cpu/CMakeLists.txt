@@ -18,5 +18,9 @@ set_source_files_properties(${kernels} TARGET_DIRECTORY onepass
 
 # PyTorch's wheels load GCC's OpenMP under its usual name, so linked dynamically there is one pool
 # of threads for both.
-find_package(OpenMP REQUIRED COMPONENTS CXX GLOBAL)
+find_package(OpenMP COMPONENTS CXX GLOBAL)
+if(NOT OpenMP_CXX_FOUND)
+  message(FATAL_ERROR "onepass needs OpenMP. GCC has it, and Clang needs libomp (libomp-dev on "
+    "Debian and Ubuntu).")
+endif()
 target_link_libraries(onepass PRIVATE OpenMP::OpenMP_CXX)
