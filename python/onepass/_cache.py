@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from onepass._attention import Array, adapter_of
 
+MAX_MERGED_PARTS = 32
 WRITTEN = (
     "k_cache",
     "v_cache",

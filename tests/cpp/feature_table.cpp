@@ -9,13 +9,13 @@
 #include "conformance/fixture.hpp"
 #include "conformance/functions.hpp"
 #include "conformance/patterns.hpp"
+#include "core/errors.hpp"
 #include "onepass/cache.hpp"
 
 namespace onepass {
 namespace {
 
-using conformance::cached, conformance::Case, conformance::dense, conformance::Fixture,
-    conformance::packed;
+using conformance::cached, conformance::Case, conformance::Fixture, conformance::packed;
 using enum DType;
 
 /// Makes one call, which throws `kUnsupported` if the device refuses it.
@@ -190,7 +190,7 @@ std::vector<std::string> untrue_cells(const std::string& column, Device device,
     for (const Probe& probe : probes.mapped()) {
       const std::string refusal = refusal_of(probe, device, execution);
       if (claim.starts_with(refusal.empty() ? "Yes" : "No")) continue;
-      faults.push_back(feature + (refusal.empty() ? " is served" : " is refused: " + refusal));
+      faults.push_back(concat(feature, refusal.empty() ? " is served" : " is refused: ", refusal));
     }
   }
   for (const auto& [feature, probes] : features) faults.push_back(feature + " has no row");

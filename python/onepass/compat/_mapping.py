@@ -14,7 +14,7 @@ from torch import Tensor, is_grad_enabled
 import onepass
 from onepass._options import MAX_HEAD_SIZE_FOR_GRADIENTS
 
-Options = dict[str, Any]
+Keywords = dict[str, Any]
 WindowSize = Sequence[int]
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import onepass
+from onepass._cache import MAX_MERGED_PARTS
 from onepass._options import MAX_HEAD_SIZE_FOR_GRADIENTS
 from onepass.compat._mapping import (
     WindowSize,
@@ -22,8 +23,6 @@ from onepass.compat._mapping import (
     inference,
     window_of,
 )
-
-_MOST_PARTS = 32  # Of one `onepass.merge`.
 
 
 def _attention_for(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None) -> Callable[..., Any]:
@@ -136,9 +135,9 @@ def flash_attn_combine(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Merges along the first axis. Here alone, an LSE is (batch, tokens, heads)."""
     outs, lses = list(out_partial), list(lse_partial.transpose(-1, -2))
-    while len(outs) > _MOST_PARTS:
-        merged, lse = onepass.merge(outs[:_MOST_PARTS], lses[:_MOST_PARTS])
-        outs, lses = [*outs[_MOST_PARTS:], merged], [*lses[_MOST_PARTS:], lse]
+    while len(outs) > MAX_MERGED_PARTS:
+        merged, lse = onepass.merge(outs[:MAX_MERGED_PARTS], lses[:MAX_MERGED_PARTS])
+        outs, lses = [*outs[MAX_MERGED_PARTS:], merged], [*lses[MAX_MERGED_PARTS:], lse]
     if out is None:
         out = out_partial.new_empty(out_partial.shape[1:], dtype=out_dtype)
     out, lse = onepass.merge(outs, lses, out=out)

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 import onepass
+from onepass._cache import MAX_MERGED_PARTS
 from onepass._variants import Mask
 from onepass.distributed._agreement import Group, agreement, rank_and_size, require_tensors
 from onepass.distributed._sharding import gathered
 
-_PARTS_IN_A_MERGE = 31  # `onepass.merge` takes 32, and one is the running result.
+_PARTS_IN_A_MERGE = MAX_MERGED_PARTS - 1  # One is the running result.
 _NEED_POSITIONS = ("causal", "window", "chunk", "alibi_slopes")
 _NOT_THE_CALLERS = ("cp_world_size", "cp_rank", "out", "return_lse")
 _SAME_ON_EVERY_RANK = (

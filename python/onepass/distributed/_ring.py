@@ -16,7 +16,7 @@ import onepass
 from onepass.distributed._agreement import Group
 from onepass.distributed._zigzag import Zigzag, starts_of
 
-Options = dict[str, Any]
+Keywords = dict[str, Any]
 SM_MARGIN = 4  # The default.
 _KEYS_TAG, _GRADIENTS_TAG = 0, 2  # Each takes two tags: k's and v's.
 
@@ -27,7 +27,7 @@ class Step:
 
     source: int
     tokens: int
-    options: Options
+    options: Keywords
 
 
 def _lengths(layout: Zigzag, rank: int, source: int, causal: bool) -> dict[str, Tensor]:
@@ -45,7 +45,7 @@ def _lengths(layout: Zigzag, rank: int, source: int, causal: bool) -> dict[str, 
     return lengths
 
 
-def schedule(layout: Zigzag, rank: int, device: torch.device, options: Options) -> list[Step]:
+def schedule(layout: Zigzag, rank: int, device: torch.device, options: Keywords) -> list[Step]:
     """Made ahead, since copying lengths to a GPU would make each step wait for the last."""
     steps, tokens = [], layout.tokens_by_rank()
     for distance in range(layout.ranks):
@@ -174,7 +174,7 @@ _attend: Callable[..., Tensor] = _Ring.apply
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, layout: Zigzag, group: Group, options: Options
+    q: Tensor, k: Tensor, v: Tensor, layout: Zigzag, group: Group, options: Keywords
 ) -> Tensor:
     steps = schedule(layout, dist.get_rank(group), q.device, options)
     if len(steps) > 1:

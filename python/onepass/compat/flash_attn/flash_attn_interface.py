@@ -12,7 +12,7 @@ from torch import Tensor
 import onepass
 from onepass._adapters.for_torch import new_seed
 from onepass.compat._mapping import (
-    Options,
+    Keywords,
     WindowSize,
     append,
     appends,
@@ -157,7 +157,7 @@ def flash_attn_with_kvcache(
 def _options(
     dropout_p: float, softmax_scale: float | None, causal: bool, window_size: WindowSize,
     softcap: float, alibi_slopes: Tensor | None,
-) -> Options:  # fmt: skip
+) -> Keywords:  # fmt: skip
     return {
         "dropout": dropout_p, "scale": softmax_scale, "causal": bool(causal), "window": window_size,
         "softcap": softcap, "alibi_slopes": alibi_slopes,
