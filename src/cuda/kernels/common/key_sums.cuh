@@ -21,8 +21,8 @@ class KeySums {
       : params_(params),
         item_(item),
         place_(params.planner.place_of_part(uniform(item.part))),
-        token_(item.keys.begin + first_row),
-        rows_(uniform(params.planner.parts() > 1 ? item.sequence.keys.length - token_ : 0)),
+        first_row_(first_row),
+        rows_(uniform(params.planner.parts() > 1 ? item.sequence.keys.length - token() : 0)),
         columns_(columns) {}
 
   /// `terms_in_part` warps of each part pass the turn of these rows.
@@ -34,7 +34,7 @@ class KeySums {
   void join(Accumulator<kColumns>& gradient, int first_column) const {
     if (rows_ <= 0) return;
     const auto& [numbers, sums, counters] = params_.key_sums;
-    const PartialSum sum(sums + numbers.row(item_.sequence.keys, item_.kv_head, token_) * columns_,
+    const PartialSum sum(sums + numbers.row(item_.sequence.keys, item_.kv_head, token()) * columns_,
                          rows_);
     if (place_.is_last) {
       sum.add_into(gradient, first_column);
@@ -53,25 +53,28 @@ class KeySums {
     if (!place_.is_last) return;
     const Span& span = item_.sequence.keys;
     store_rows<kType>(gradient, factor, exchange,
-                      {.first_row = to.view.row<unsigned short>(span.batch, span.first_row + token_,
+                      {.first_row = to.view.row<unsigned short>(span.batch, span.first_row + token(),
                                                                 item_.kv_head),
                        .row_stride = to.view.token_stride,
-                       .rows = item_.keys.end - token_,
+                       .rows = item_.keys.end - token(),
                        .columns = to.dim},
                       row_in_warp(0));
   }
 
  private:
+  /// The item is in shared memory, so this needs no register while the sums fill them.
+  [[nodiscard]] int token() const { return item_.keys.begin + first_row_; }
+
   [[nodiscard]] unsigned* counter() const {
     const auto& [numbers, sums, counters] = params_.key_sums;
     const Sequence& sequence = item_.sequence;
-    return counters + numbers.counter(sequence.keys, sequence.index, item_.kv_head, token_);
+    return counters + numbers.counter(sequence.keys, sequence.index, item_.kv_head, token());
   }
 
   const BackwardParams& params_;
   const KeyItem& item_;
   TermPlace place_;
-  int token_;
+  int first_row_;
   int rows_;  ///< That are summed over parts. It may be any number.
   int columns_;
 };
