@@ -65,6 +65,7 @@ endif()
 if(ONEPASS_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/fuzz)
 endif()
 
 if(ONEPASS_LLAMA_CPP AND LINUX)

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "conformance/compare.hpp"
+#include "conformance/compare_gradients.hpp"
 #include "conformance/fixture.hpp"
 #include "conformance/reference.hpp"
 #include "core/elements.hpp"
@@ -209,8 +210,10 @@ TEST(Cpu, ReachesElementsBeyond32BitOffsets) {
     Problem problem{
         .q = tensor(0), .k = tensor(1), .v = tensor(2), .out = tensor(3), .lse = tensor(4)};
     problem.lse->rank = 3;
+    const BackwardProblem gradients{
+        .forward = problem, .dout = tensor(5), .dq = tensor(6), .dk = tensor(7), .dv = tensor(8)};
     Random random(far_axis);
-    for (const Tensor& each : {problem.q, problem.k, problem.v, problem.out}) {
+    for (const Tensor& each : {problem.q, problem.k, problem.v, problem.out, gradients.dout}) {
       for (Index i = 0; i < 81; ++i) {
         write_float(each.data, each.dtype, offset_of(each, {i / 27, i / 9 % 3, i / 3 % 3}, i % 3),
                     random.normal());
@@ -218,6 +221,9 @@ TEST(Cpu, ReachesElementsBeyond32BitOffsets) {
     }
     attention(problem);
     EXPECT_EQ(compare(problem), "") << "axis " << far_axis;
+    std::vector<std::byte> workspace(backward_workspace_bytes(gradients));
+    attention_backward(gradients, {.workspace = workspace});
+    EXPECT_EQ(compare_gradients(gradients), "") << "axis " << far_axis;
   }
 }
 
