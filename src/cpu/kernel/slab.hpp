@@ -146,33 +146,35 @@ class Slab {
     return descales ? descales.at(all_rows_[row].sequence->index, kv_head_) : 1;
   }
 
+  /// A vector's worth of rows at a time, so that `spare` stays in the first-level cache.
   void load_queries(Matrix spare) {
-    const Rows q(call_->q, call_->query_dtype, call_->head_dim);
     const int width = softmax_.width();
-    const Matrix by_row = is_narrow() ? Matrix{queries_, key_width_} : spare;
-    const std::span<const RowIndex> rows(indices_, rows_);
-    q.read(rows, by_row, rows.subspan(lesser(kRowsAhead, rows_)));
-    if (call_->qv.data != nullptr) {
-      const Rows qv(call_->qv, call_->dtype, call_->value_dim);
-      qv.read(rows, {by_row.data + q.width() / kWordValues, by_row.pitch});
+    if (is_narrow()) return read_queries({.end = width}, {queries_, key_width_});
+    for (int first = 0; first < width; first += kLanes) {
+      read_queries({first, first + kLanes}, spare);
+      transpose(spare.data, spare.pitch, kLanes, key_width_ / kWordValues, queries_ + first, width);
     }
-    if (call_->scales.q_descale || call_->scales.k_descale || call_->scales.v_descale) {
-      apply_descales(by_row, q.width());
-    }
-    std::fill(by_row[rows_], by_row[width], 0.0F);
-    if (is_narrow()) return;
-    transpose(by_row.data, by_row.pitch, width, key_width_ / kWordValues, queries_, width);
   }
 
   /// The keys' descales go into the queries, since rows that share keys may not share those. Only
-  /// float8 tensors have any, so the words are floats. A latent part follows the first `q_width`.
-  void apply_descales(Matrix queries, int q_width) const {
+  /// float8 tensors have any, so the words are then floats. Rows past the last become zeros.
+  void read_queries(Range rows, Matrix to) const {
+    const Rows q(call_->q, call_->query_dtype, call_->head_dim);
     const Scales& scales = call_->scales;
-    for (int row = 0; row < rows_; ++row) {
-      scale_row(queries[row], q_width,
-                descale(scales.q_descale, row) * descale(scales.k_descale, row));
-      scale_row(queries[row] + q_width, key_width_ - q_width, descale(scales.v_descale, row));
+    const std::span<const RowIndex> rest(indices_ + rows.begin, indices_ + rows_);
+    const int count = lesser(rows.end, rows_) - rows.begin;
+    q.read(rest.first(count), to, rest.subspan(lesser(kRowsAhead, count)));
+    if (call_->qv.data != nullptr) {
+      const Rows qv(call_->qv, call_->dtype, call_->value_dim);
+      qv.read(rest.first(count), {to.data + q.width() / kWordValues, to.pitch});
     }
+    const bool has_descales = scales.q_descale || scales.k_descale || scales.v_descale;
+    for (int i = 0; has_descales && i < count; ++i) {
+      const int row = rows.begin + i;
+      scale_row(to[i], q.width(), descale(scales.q_descale, row) * descale(scales.k_descale, row));
+      scale_row(to[i] + q.width(), key_width_ - q.width(), descale(scales.v_descale, row));
+    }
+    std::fill(to[count], to[rows.size()], 0.0F);
   }
 
   static void scale_row(float* row, Offset width, float factor) {
