@@ -24,7 +24,9 @@ std::int64_t mask_tile_words(const Problem& problem) {
   Problem without_tiles = problem;
   without_tiles.mask.tiles.reset();
   const Call call = validate(without_tiles);
-  require(call.sparsity.has_value(), "a mask has tiles only if it has a pattern or a function");
+  if (!call.sparsity) {
+    fail(ErrorCode::kInvalidArgument, "a mask has tiles only if it has a pattern or a function");
+  }
   return call.sparsity->words();
 }
 

@@ -58,7 +58,7 @@ std::filesystem::path Library::path() const {
 }
 
 std::optional<std::filesystem::path> user_cache_folder() {
-  if (const auto folder = environment_path("XDG_CACHE_HOME")) return *folder;
+  if (auto folder = environment_path("XDG_CACHE_HOME")) return folder;
   if (const auto home = environment_path("HOME")) return *home / ".cache";
   return std::nullopt;
 }

@@ -29,7 +29,8 @@ bool passes_sample(int period) {
   for (int first = 0; const Backend* backend : cpu::supported_backends()) {
     int ran = 0;
     for (int place = first++; const Case& each : all_cases()) {
-      if (each.variant.has_function() || each.quantize || !is_small(each) || place++ % period != 0) continue;
+      if (each.variant.has_function() || each.quantize || !is_small(each) || place++ % period != 0)
+        continue;
       const CheckResult result = run(each.name, *backend, {});
       ++ran;
       if (result.verdict == Verdict::kPassed) continue;

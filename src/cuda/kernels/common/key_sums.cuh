@@ -53,8 +53,8 @@ class KeySums {
     if (!place_.is_last) return;
     const Span& span = item_.sequence.keys;
     store_rows<kType>(gradient, factor, exchange,
-                      {.first_row = to.view.row<unsigned short>(span.batch, span.first_row + token(),
-                                                                item_.kv_head),
+                      {.first_row = to.view.row<unsigned short>(
+                           span.batch, span.first_row + token(), item_.kv_head),
                        .row_stride = to.view.token_stride,
                        .rows = item_.keys.end - token(),
                        .columns = to.dim},

@@ -58,14 +58,10 @@ struct WarpGrid {
   }
 };
 
-template <DecodeConfig kConfig, typename Blocks>
-void decode_piece(DecodeShared<kConfig>& shared, Blocks& blocks, const DecodeParams& params,
-                  const Piece& piece) {
-  const int rows = uniform(piece.tile_rows());
-  const int end_key = uniform(piece.keys.end);
-  const WarpGrid<kConfig> grid(rows);
-  const bool has_rows = grid.first_row < rows;
-
+/// Finds where each of the piece's `rows` comes from and goes to. All consumers call this.
+template <DecodeConfig kConfig>
+void load_rows(DecodeShared<kConfig>& shared, const DecodeParams& params, const Piece& piece,
+               int rows, const WarpGrid<kConfig>& grid) {
   Consumers::sync();
   if (const int index = Consumers::rank(); index < round_up(rows, kWarpRows)) {
     const QueryRow row = params.planner.row_of(piece, index);
@@ -75,13 +71,24 @@ void decode_piece(DecodeShared<kConfig>& shared, Blocks& blocks, const DecodePar
   Consumers::sync();
 
   if constexpr (kConfig.wide) {
-    if (has_rows && grid.part == 0) {
+    if (grid.first_row < rows && grid.part == 0) {
       load_wide_queries<kConfig>(shared.queries, grid.first_row,
                                  shared.row_inputs[grid.first_row + lane_index() % kWarpRows],
                                  params);
     }
     Consumers::sync();
   }
+}
+
+template <DecodeConfig kConfig, typename Blocks>
+void decode_piece(DecodeShared<kConfig>& shared, Blocks& blocks, const DecodeParams& params,
+                  const Piece& piece) {
+  const int rows = uniform(piece.tile_rows());
+  const int end_key = uniform(piece.keys.end);
+  const WarpGrid<kConfig> grid(rows);
+  const bool has_rows = grid.first_row < rows;
+
+  load_rows(shared, params, piece, rows, grid);
 
   const Results<kConfig> results(params, piece, shared.row_outputs);
   if (Consumers::rank() == Consumers::size() - 1) results.look_ahead(shared.completed);

@@ -135,7 +135,7 @@ class SlabScores {
   }
 
   [[nodiscard]] typename Shared::ValueCursor& values() { return values_; }
-  const auto& acquire_values() const { return acquire(values_); }
+  [[nodiscard]] const auto& acquire_values() const { return acquire(values_); }
 
  private:
   static constexpr int kKeys = kConfig.key_rows;
