@@ -75,7 +75,7 @@ $(PATCHED): integrations/ggml/vulkan.patch integrations/ggml/vulkan_hook.h | $(L
 
 bench-vulkan: ggml-vulkan
 	"$(BIN)/cmake" --build build/ggml --target vulkan_bench
-	GGML_BACKEND_PATH=build/ggml/libggml-onepass.so build/ggml/integrations/ggml/vulkan_bench
+	GGML_BACKEND_PATH=build/ggml/libggml-onepass.so build/ggml/integrations/ggml/vulkan_bench $(ARGS)
 
 clean:
 	rm -rf .venv build

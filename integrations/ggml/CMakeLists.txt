@@ -25,6 +25,7 @@ target_link_libraries(compare_llama PRIVATE -lllama -lggml -lggml-base)
 
 # It is linked to the ggml that `make ggml-vulkan` has built.
 add_executable(vulkan_bench EXCLUDE_FROM_ALL vulkan_bench.cpp)
+target_include_directories(vulkan_bench PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(vulkan_bench SYSTEM PRIVATE ${llama_cpp}/ggml/include)
 target_link_directories(vulkan_bench PRIVATE ${PROJECT_SOURCE_DIR}/build/llama.cpp/build/bin)
 target_link_libraries(vulkan_bench PRIVATE -lggml -lggml-base)

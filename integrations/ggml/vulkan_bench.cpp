@@ -1,6 +1,6 @@
 // Times attention on ggml's first Vulkan device: ggml's fused op, its unfused ops, and onepass.
 //
-//   GGML_BACKEND_PATH=libggml-onepass.so vulkan_bench
+//   GGML_BACKEND_PATH=libggml-onepass.so vulkan_bench [RANDOM_ROWS]
 //
 // A graph is a chain of layers with llama.cpp's layout and causal mask. Together their caches are
 // too large for the GPU's L2 in decode. Each time is the best of several, taken in turns.
@@ -13,37 +13,21 @@
 #include <chrono>
 #include <cmath>
 #include <cstdio>
+#include <cstdlib>
+#include <iterator>
 #include <optional>
 #include <random>
 #include <vector>
 
+#include "bench_rows.hpp"
 #include "vulkan_plugin.hpp"
 
 namespace {
 
+using onepass::ggml::Row;
 using Clock = std::chrono::steady_clock;
 
-constexpr int kHeads = 32;
-constexpr int kKvHeads = 8;
 constexpr std::size_t kMaxNodes = 4096;
-
-struct Row {
-  int queries;
-  int keys;
-  int dims;
-  ggml_type type;
-};
-
-constexpr Row kRows[] = {{1, 512, 128, GGML_TYPE_F16},     {1, 512, 128, GGML_TYPE_Q8_0},
-                         {1, 512, 128, GGML_TYPE_Q4_0},    {1, 4096, 128, GGML_TYPE_F16},
-                         {1, 32768, 128, GGML_TYPE_F16},   {8, 4096, 128, GGML_TYPE_F16},
-                         {1, 4096, 64, GGML_TYPE_F16},     {1, 4096, 256, GGML_TYPE_F16},
-                         {1, 4096, 128, GGML_TYPE_Q8_0},   {1, 32768, 128, GGML_TYPE_Q8_0},
-                         {1, 4096, 128, GGML_TYPE_Q4_0},   {1, 32768, 128, GGML_TYPE_Q4_0},
-                         {512, 512, 128, GGML_TYPE_F16},   {512, 4096, 128, GGML_TYPE_F16},
-                         {512, 16384, 128, GGML_TYPE_F16}, {512, 4096, 128, GGML_TYPE_Q8_0},
-                         {2048, 2048, 128, GGML_TYPE_F16}, {512, 4096, 64, GGML_TYPE_F16},
-                         {512, 4096, 256, GGML_TYPE_F16}};
 
 /// Normal numbers about means of 1 and -1, so that a layer's output is a fair query for the next.
 void fill(ggml_tensor* tensor) {
@@ -71,15 +55,15 @@ class Layers {
             {kMaxNodes * ggml_tensor_overhead() + ggml_graph_overhead_custom(kMaxNodes, false),
              nullptr, true})) {
     ggml_context* context = context_.get();
-    const std::size_t layer_bytes = 2 * ggml_row_size(row.type, row.dims) * kKvHeads * row.keys;
+    const std::size_t layer_bytes = 2 * ggml_row_size(row.type, row.dims) * row.kv_heads * row.keys;
     count_ = row.queries > 8
                  ? 4
                  : static_cast<int>(std::clamp<std::size_t>((256 << 20) / layer_bytes, 32, 256));
-    ggml_tensor* q = ggml_new_tensor_3d(context, GGML_TYPE_F32, row.dims, kHeads, row.queries);
+    ggml_tensor* q = ggml_new_tensor_3d(context, GGML_TYPE_F32, row.dims, row.heads, row.queries);
     ggml_tensor* mask = ggml_new_tensor_2d(context, GGML_TYPE_F16, row.keys, row.queries);
     std::vector<ggml_tensor*> caches(std::size_t{2} * count_);
     for (ggml_tensor*& cache : caches)
-      cache = ggml_new_tensor_3d(context, row.type, row.dims, kKvHeads, row.keys);
+      cache = ggml_new_tensor_3d(context, row.type, row.dims, row.kv_heads, row.keys);
     inputs_.reset(ggml_backend_alloc_ctx_tensors(context, backend));
     fill(q);
     fill(caches[0]);
@@ -99,7 +83,8 @@ class Layers {
         continue;
       }
       // Without flash attention, llama.cpp keeps V transposed.
-      ggml_tensor* v = ggml_reshape_3d(context, caches[layer + 1], row.keys, row.dims, kKvHeads);
+      ggml_tensor* v =
+          ggml_reshape_3d(context, caches[layer + 1], row.keys, row.dims, row.kv_heads);
       ggml_tensor* scores = ggml_mul_mat(context, k, by_head(q));
       ggml_prec_set_acc(scores, GGML_PREC_BF16);
       q = ggml_cont(context, by_head(ggml_mul_mat(
@@ -156,7 +141,19 @@ double relative_difference(const std::vector<float>& found, const std::vector<fl
 
 }  // namespace
 
-int main() {
+int main(int argc, char** argv) {
+  std::vector<Row> rows;
+  if (argc == 1) {
+    rows.assign(std::begin(onepass::ggml::kStandardRows), std::end(onepass::ggml::kStandardRows));
+  } else {
+    const long count = std::strtol(argv[1], nullptr, 10);
+    for (int seed = 0; seed < count; ++seed) rows.push_back(onepass::ggml::random_row(seed));
+  }
+  if (rows.empty()) {
+    std::fputs("the argument is a number of random rows, which must be at least 1\n", stderr);
+    return 1;
+  }
+
   ggml_backend_load_all();
   onepass_vulkan_hook* hook = onepass::ggml::find_vulkan_hook();
   if (hook == nullptr || hook->attend == nullptr) {
@@ -167,8 +164,10 @@ int main() {
   const auto ours = hook->attend;
   const ggml_backend_ptr backend(ggml_backend_init_by_name("Vulkan0", nullptr));
 
-  std::puts("queries   keys head   kv  unfused     ggml  onepass  ratio  difference (times in us)");
-  for (const Row& row : kRows) {
+  std::puts(
+      "queries   keys  heads head   kv  unfused     ggml  onepass  ratio  difference (times in "
+      "us)");
+  for (const Row& row : rows) {
     std::optional<Layers> apart;  // The unfused ops take no quantised V.
     if (row.type == GGML_TYPE_F16) apart.emplace(backend.get(), row, false);
     const Layers layers(backend.get(), row, true);
@@ -187,9 +186,9 @@ int main() {
     take_turns();  // This compiles the pipelines. The GPU's clock then takes a while to rise.
     for (const auto end = Clock::now() + std::chrono::milliseconds(400); Clock::now() < end;)
       take_turns();
-    std::printf("%7d %6d %4d %4s %8.1f %8.1f %8.1f %6.2f %11.1e\n", row.queries, row.keys, row.dims,
-                ggml_type_name(row.type), unfused, theirs, onepass, theirs / onepass,
-                relative_difference(layers.output(), expected));
+    std::printf("%7d %6d %3d/%-2d %4d %4s %8.1f %8.1f %8.1f %6.2f %11.1e\n", row.queries, row.keys,
+                row.heads, row.kv_heads, row.dims, ggml_type_name(row.type), unfused, theirs,
+                onepass, theirs / onepass, relative_difference(layers.output(), expected));
     std::fflush(stdout);
   }
 }
