@@ -242,6 +242,8 @@ void add_invariance(Cases& cases) {
   contiguous.cache.left_padding = {5, 0, 70};
   contiguous.batch_invariant = true;
   cases.add("serving/invariant/contiguous", kBFloat16, contiguous);
+  contiguous.v_layout.offset = 1;
+  cases.add("serving/invariant/contiguous_misaligned", kBFloat16, contiguous);
   // A row whose scores overflow a stale maximum must not change how its neighbours are computed.
   Case spiky = prompts;
   spiky.q = [](const Element& at) { return at.token % 37 == 5 ? 64 * at.noise : at.noise; };

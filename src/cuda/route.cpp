@@ -73,8 +73,10 @@ bool only_decodes(const LayerKind& layer, const Architecture& architecture) {
 Route choose_route(const Call& call, const Architecture& architecture, int multiprocessors) {
   Route route{.layer = layer_of(call)};
   require_served(route.layer, architecture);
-  route.cache_in_place =
-      route.layer.paged || route.layer.cache_dtype || call.batch.keys.batch_indices;
+  // Only the decode kernel reads a misaligned cache in place, and its bits are not the prefill
+  // kernel's. So batch indices must not decide that for a call that is batch-invariant.
+  route.cache_in_place = route.layer.paged || route.layer.cache_dtype ||
+                         (call.batch.keys.batch_indices && !call.batch_invariant);
   route.cache_aligned = !route.cache_in_place || Staging::is_cache_aligned(call);
 
   if (only_decodes(route.layer, architecture) || !route.cache_aligned) {
