@@ -211,7 +211,8 @@ class GradientComparison {
       const double capped_error = cap > 0 ? cap * tanh_error : product_error;
       const double score_error = capped_error + kSumError * pair.addends + exp_error;
       const double kept = pair.kept * pair.probability;
-      key.dv.add({unit * kept + least, kept * score_error}, dout);
+      // A probability underflows before dropout's factor multiplies it.
+      key.dv.add({unit * kept + least * std::max(pair.kept, 1.0), kept * score_error}, dout);
 
       const double dscore_error =
           std::abs(pair.dscore) * score_error +
