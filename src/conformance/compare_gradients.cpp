@@ -212,7 +212,8 @@ class GradientComparison {
       const double score_error = capped_error + kSumError * pair.addends + exp_error;
       const double kept = pair.kept * pair.probability;
       // A probability underflows before dropout's factor multiplies it.
-      key.dv.add({unit * kept + least * std::max(pair.kept, 1.0), kept * score_error}, dout);
+      const double least_kept = least * std::max(pair.kept, 1.0);
+      key.dv.add({unit * kept + least_kept, kept * score_error}, dout);
 
       const double dscore_error =
           std::abs(pair.dscore) * score_error +
@@ -221,7 +222,7 @@ class GradientComparison {
       const double derivative_error =
           forward_.score_function.body.empty() ? 0 : capped_error + kSumError;
       const WeightError weight{
-          .rounding = unit * std::abs(pair.dproduct) + least * (1 + scale),
+          .rounding = unit * std::abs(pair.dproduct) + least_kept + least * scale,
           .systematic =
               scale * (dscore_error * slope +
                        std::abs(pair.dscore) * (2 * tanh * tanh_error + derivative_error))};
