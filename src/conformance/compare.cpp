@@ -194,17 +194,16 @@ class Comparison {
     }
   }
 
-  /// Weights are rounded against the row's peak, and the least of them underflow in float16. That
-  /// shows only when dropout has removed the others.
+  /// Weights are rounded against the row's peak, before dropout's factor multiplies them.
   [[nodiscard]] double kept_weight_underflows(const Reference::Row& expected,
                                               const std::vector<KeySize>& keys) const {
     if (problem_.dropout.rate == 0 || keys.empty()) return 0;
-    const double least = underflow(precision()) / 2 * std::ranges::max(expected.probabilities);
+    const double peak = std::ranges::max(expected.probabilities);
     double error = 0;
     for (std::size_t key = 0; key < keys.size(); ++key) {
       if (expected.weights[key] == 0) continue;
-      const double share_lost = std::min(least / expected.probabilities[key], 1.0);
-      error += share_lost * expected.weights[key] * keys[key].largest_value;
+      error += share_underflowing(expected.probabilities[key] / peak, precision()) *
+               expected.weights[key] * keys[key].largest_value;
     }
     return error;
   }
