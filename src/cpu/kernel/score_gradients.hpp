@@ -202,7 +202,8 @@ class ScoreGradients {
               .c = products,
               .rows = rows.size(),
               .depth = words_for(dims),
-              .width = width_});
+              .width = width_,
+              .is_fine = call_->dtype == DType::kFloat32});
   }
 
   static Floats probability_of(Floats score, float lse) {

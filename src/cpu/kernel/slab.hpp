@@ -195,7 +195,8 @@ class Slab {
               .c = block.scores + Offset{keys.begin} * width,
               .rows = keys.size(),
               .depth = words_for(call_->qv.data != nullptr ? key_width_ : call_->head_dim),
-              .width = width});
+              .width = width,
+              .is_fine = call_->dtype == DType::kFloat32});
   }
 
   void multiply_values(KeyBlock& block, Range keys) {

@@ -65,12 +65,12 @@ void multiply_strips(const Product& product, Offset column = 0) {
 
 /// A running sum's rounding error grows with its length, so a deep product is summed in parts.
 [[gnu::noinline]] inline void multiply(const Product& product) {
-  constexpr int kPartDepth = 64;
+  const int part_depth = product.is_fine ? lesser(ceil_div(product.depth, 2), 32) : 64;
   Product part = product;
-  for (int step = 0; step < product.depth; step += kPartDepth, part.accumulate = true) {
+  for (int step = 0; step < product.depth; step += part_depth, part.accumulate = true) {
     part.a = product.a + step * product.a_depth_stride;
     part.b = product.b + step * product.b_pitch;
-    part.depth = lesser(product.depth - step, kPartDepth);
+    part.depth = lesser(product.depth - step, part_depth);
     multiply_strips(part);
   }
 }

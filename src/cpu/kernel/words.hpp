@@ -26,6 +26,8 @@ struct Product {
   int depth;     ///< In words.
   Offset width;  ///< A multiple of `kLanes`.
   bool accumulate = false;
+  /// For scores whose own rounding is most of the result's error, as it is in float32.
+  bool is_fine = false;
 };
 
 /// Rows of floats or of words, each `pitch` from the last.
