@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "conformance/fixture.hpp"
+#include "conformance/operands.hpp"
 #include "conformance/tensors.hpp"
 #include "core/elements.hpp"
 
@@ -49,10 +50,11 @@ struct PatternTensors {
   }
 };
 
-/// A table needs an entry even for `used` lengths that are all 0, since a GPU cannot tell.
-int longest(const Lengths& lengths, const std::optional<Tensor>& used) {
+/// Where there is `room` for a token, a table needs an entry even for lengths that are all 0, since
+/// a GPU cannot tell.
+int longest(const Lengths& lengths, Index room) {
   if (lengths.used.empty()) return lengths.padding;
-  return greater(std::ranges::max(lengths.used), lengths.packed || used ? 1 : 0);
+  return greater(std::ranges::max(lengths.used), room > 0 ? 1 : 0);
 }
 
 }  // namespace
@@ -94,10 +96,11 @@ Tensor Fixture::filled_table(const Contents& contents) {
 
 void Fixture::add_variant() {
   const Variant& variant = case_.variant;
+  const std::optional<Tensor>& pages = problem.cache.page_table;
   Contents last;
   const TableMaker tables{static_cast<int>(case_.queries.used.size()), case_.heads,
-                          longest(case_.queries, problem.seqused_q),
-                          longest(case_.keys, problem.seqused_k),
+                          longest(case_.queries, tokens_of(problem.q)),
+                          longest(case_.keys, pages ? pages->shape[1] : tokens_of(problem.k)),
                           [&](const Contents& contents) { return filled_table(last = contents); }};
   const auto function_of = [&](const FunctionMaker& maker, std::vector<NamedTensor>& tensors) {
     for (const TensorMaker& tensor : maker.tensors) {

@@ -39,6 +39,16 @@ TEST(RandomProblems, PassOnTheCpusInstructionSetsInTurn) {
   }
 }
 
+TEST(RandomProblems, PassWithSharpFloat32ScoresAndWithMasksOverNoKeys) {
+  for (const Backend* backend : cpu::supported_backends()) {
+    for (const char* name :
+         {"random/5489", "random/30719", "random/12726", "random/24307", "random/32222"}) {
+      const CheckResult result = run(name, *backend, {});
+      EXPECT_EQ(result.verdict, Verdict::kPassed) << name << ": " << result.detail;
+    }
+  }
+}
+
 TEST(RandomProblems, ReachEveryFeature) {
   using Has = std::function<bool(const Case&)>;
   const auto cache_of = [](DType dtype) {
