@@ -181,8 +181,7 @@ class Comparison {
     row.rounding = (unit + kSumError) * (largest_out + std::sqrt(value_squares));
     // A score's error moves its own term, and through the denominator all terms. Under a sink that
     // takes most of the weight, the second is far the smaller.
-    row.explicable = (3 * unit + 4 * kSumError + score_error) * value_size + term_error +
-                     kept_weight_underflows(expected, keys);
+    row.explicable = (3 * unit + 4 * kSumError + score_error) * value_size + term_error;
     row.underflow = underflow(problem_.out.dtype) * (1 + scaled_weight_underflows(expected));
     if (std::isfinite(expected.lse)) {
       row.lse_bound = score_error + kSumError * (8 + std::abs(expected.lse) / 2);
@@ -192,20 +191,6 @@ class Comparison {
       row.eight_bit_bound = row.rounding + added.out;
       row.lse_bound += added.lse;
     }
-  }
-
-  /// Weights are rounded against the row's peak, before dropout's factor multiplies them.
-  [[nodiscard]] double kept_weight_underflows(const Reference::Row& expected,
-                                              const std::vector<KeySize>& keys) const {
-    if (problem_.dropout.rate == 0 || keys.empty()) return 0;
-    const double peak = std::ranges::max(expected.probabilities);
-    double error = 0;
-    for (std::size_t key = 0; key < keys.size(); ++key) {
-      if (expected.weights[key] == 0) continue;
-      error += share_underflowing(expected.probabilities[key] / peak, precision()) *
-               expected.weights[key] * keys[key].largest_value;
-    }
-    return error;
   }
 
   /// With an integer cache, each weight may be multiplied by its `v_scale` before it is rounded. It

@@ -211,7 +211,7 @@ class GradientComparison {
       const double capped_error = cap > 0 ? cap * tanh_error : product_error;
       const double score_error = capped_error + kSumError * pair.addends + exp_error;
       const double kept = pair.kept * pair.probability;
-      key.dv.add({(unit + share_lost(pair)) * kept + least, kept * score_error}, dout);
+      key.dv.add({unit * kept + least, kept * score_error}, dout);
 
       const double dscore_error =
           std::abs(pair.dscore) * score_error +
@@ -220,7 +220,7 @@ class GradientComparison {
       const double derivative_error =
           forward_.score_function.body.empty() ? 0 : capped_error + kSumError;
       const WeightError weight{
-          .rounding = (unit + share_lost(pair)) * std::abs(pair.dproduct) + least * (1 + scale),
+          .rounding = unit * std::abs(pair.dproduct) + least * (1 + scale),
           .systematic =
               scale * (dscore_error * slope +
                        std::abs(pair.dscore) * (2 * tanh * tanh_error + derivative_error))};
@@ -228,10 +228,6 @@ class GradientComparison {
       key.dk.add(weight, q);
     }
     return dq;
-  }
-
-  [[nodiscard]] double share_lost(const PlainGradients::Pair& pair) const {
-    return forward_.dropout.rate > 0 ? share_underflowing(pair.probability, forward_.q.dtype) : 0;
   }
 
   void add_to_dbias(const Location& row, const PlainGradients::Pair& pair, double dscore_error) {

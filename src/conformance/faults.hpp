@@ -25,12 +25,6 @@ inline double roundoff(DType dtype) {
 /// An error that no type's smallest numbers can avoid.
 inline double underflow(DType dtype) { return dtype == DType::kFloat16 ? 0x1p-24 : 1e-12; }
 
-/// The share of a weight of at most 1 that it may lose by underflowing in `dtype`. It shows only
-/// where dropout has removed a row's larger weights.
-inline double share_underflowing(double weight, DType dtype) {
-  return weight > 0 ? std::min(underflow(dtype) / 2 / weight, 1.0) : 0;
-}
-
 struct Deviation {
   double actual = 0;
   double expected = 0;

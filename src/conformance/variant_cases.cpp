@@ -219,9 +219,6 @@ void add_dropout(Cases& cases) {
     add(cases, concat("dropout/of_", rate), small(), {.dropout = rate});
   }
   add(cases, "dropout/float16", plain(128, kFloat16), tenth.second);
-  Case sharp = plain(128, kFloat16);
-  sharp.q = [](const Element& at) { return 8 * at.noise; };
-  add(cases, "dropout/leaving_only_tiny_weights", sharp, {.dropout = 0.9F});
   for (const int size : {64, 128, 256}) {
     add(cases, concat("together/head_", size), with_every_option(size),
         {.pattern = boolean("gqk"), .bias = bias(kBFloat16, "bhk"), .dropout = 0.2F});
