@@ -10,7 +10,10 @@
 #include <vector>
 
 #include "conformance/case.hpp"
+#include "conformance/fixture.hpp"
 #include "conformance/suite.hpp"
+#include "core/backward_call.hpp"
+#include "core/call.hpp"
 #include "core/portable/range.hpp"
 #include "cpu/backend.hpp"
 
@@ -24,6 +27,15 @@ std::vector<Case> first_problems(int count) {
   return problems;
 }
 
+/// An empty problem never reaches the back end, which is what refuses a function.
+bool is_refused(const Case& problem) {
+  if (problem.quantize) return true;
+  if (!problem.variant.has_function()) return false;
+  const Fixture fixture(problem);
+  return !(fixture.backward ? validate(*fixture.backward).empty()
+                            : validate(fixture.problem).empty());
+}
+
 /// Each repeat takes the next seeds, so --gtest_repeat=70 runs 11,200.
 TEST(RandomProblems, PassOnTheCpusInstructionSetsInTurn) {
   static std::uint64_t seed = 0;
@@ -31,11 +43,8 @@ TEST(RandomProblems, PassOnTheCpusInstructionSetsInTurn) {
   for (const std::uint64_t end = seed + 160; seed < end; ++seed) {
     const Backend& backend = *backends[Random(seed).bits() % backends.size()];
     const Case problem = random_problem(seed);
-    const bool is_served = !problem.variant.has_function() && !problem.quantize;
     const CheckResult result = run(problem.name, backend, {});
-    // An empty problem never reaches the back end that would refuse it.
-    if (!is_served && result.verdict == Verdict::kSkipped) continue;
-    EXPECT_EQ(result.verdict, Verdict::kPassed)
+    EXPECT_EQ(result.verdict, is_refused(problem) ? Verdict::kSkipped : Verdict::kPassed)
         << problem.name << " on " << backend.info().devices.front().architecture << ": "
         << result.detail;
   }
