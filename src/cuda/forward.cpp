@@ -237,12 +237,14 @@ std::vector<KernelSource> forward_kernels(const LayerKind& layer,
   };
   kernels.push_back(Staging::copy_source());
   if (layer.paged) kernels.push_back(plan_source());
-  if (only_decodes(layer, architecture) || !(layer.batch_invariant || layer.dropout)) {
+  const bool may_decode = !layer.batch_invariant && !layer.dropout;
+  if (only_decodes(layer, architecture) || may_decode) {
     add(decode_config(layer, /*aligned=*/true, architecture));
   }
   const int chunk = 8 * values_per_unit(layer.cache_dtype.value_or(layer.dtype));
   const bool is_odd = layer.head_dim % chunk != 0 || layer.value_dim % chunk != 0;
-  if (is_odd && (layer.paged || layer.cache_dtype)) {
+  // Batch indices, which a layer does not declare, also keep a cache in place.
+  if (is_odd && (layer.paged || layer.cache_dtype || may_decode)) {
     add(decode_config(layer, /*aligned=*/false, architecture));
   }
   if (only_decodes(layer, architecture)) return kernels;

@@ -31,6 +31,13 @@ CUfunction load_on(Gpu& gpu, int key, const auto& make_source) {
   return gpu.kernel({"test", {key}}, make_source);
 }
 
+/// The mock reads no tensor, so they may stay in host memory.
+void pretend_to_move(Problem& problem, int gpu) {
+  for (Tensor* tensor : conformance::Fixture::tensors_of(problem)) {
+    tensor->device = {.kind = DeviceKind::kCuda, .index = gpu};
+  }
+}
+
 class MockGpu : public WithEmptyCache {
  protected:
   void TearDown() override {
@@ -68,9 +75,7 @@ TEST_F(MockGpu, AfterWarmNothingIsCompiled) {
     conformance::Fixture fixture({.queries = conformance::dense(1, queries),
                                   .keys = conformance::cached({9000}),
                                   .dtype = DType::kBFloat16});
-    for (Tensor* tensor : conformance::Fixture::tensors_of(fixture.problem)) {
-      tensor->device = {.kind = DeviceKind::kCuda, .index = mock::kAmpereGpu};
-    }
+    pretend_to_move(fixture.problem, mock::kAmpereGpu);
     std::vector<std::byte> workspace(workspace_bytes(fixture.problem));
     CUstream_st stream;
     attention(fixture.problem, {.stream = &stream, .workspace = workspace});
@@ -85,6 +90,20 @@ TEST_F(MockGpu, AfterWarmNothingIsCompiled) {
   for (const int queries : {1, 8000}) EXPECT_NO_THROW(attend(queries));
   EXPECT_FALSE(mock::settings().last_launch_started_early);
   std::filesystem::permissions(folder, std::filesystem::perms::owner_all);
+}
+
+TEST_F(MockGpu, WarmCoversAnOddHeadSizeThatIsReadInPlace) {
+  const conformance::Case decode{.queries = conformance::dense(1, 1),
+                                 .keys = conformance::cached({300}),
+                                 .head_dim = 20,
+                                 .cache = {.batch_indices = true}};
+  conformance::Fixture fixture(decode);
+  pretend_to_move(fixture.problem, mock::kAmpereGpu);
+  warm("sm_86", std::array{LayerKind{.head_dim = decode.head_dim, .value_dim = decode.head_dim}});
+  setenv("ONEPASS_NO_COMPILE", "1", 1);
+  std::vector<std::byte> workspace(workspace_bytes(fixture.problem));
+  CUstream_st stream;
+  EXPECT_NO_THROW(attention(fixture.problem, {.stream = &stream, .workspace = workspace}));
 }
 
 TEST_F(MockGpu, HasTheDocumentedFeatures) {
@@ -122,9 +141,7 @@ TEST_F(MockGpu, TheAllocatorIsAskedOnlyForAMissingWorkspace) {
                                       .kv_heads = 1,
                                       .dtype = DType::kBFloat16};
   conformance::Fixture fixture(long_decode);
-  for (Tensor* tensor : conformance::Fixture::tensors_of(fixture.problem)) {
-    tensor->device = {.kind = DeviceKind::kCuda, .index = mock::kGpus - 1};
-  }
+  pretend_to_move(fixture.problem, mock::kGpus - 1);
   std::vector<std::size_t> requests;
   const auto record_and_fail = [](void* context, std::size_t bytes) -> std::byte* {
     static_cast<std::vector<std::size_t>*>(context)->push_back(bytes);
@@ -145,9 +162,7 @@ TEST_F(MockGpu, AMarginIsLeftFreeEvenByTheNextKernel) {
                                  .kv_heads = 1,
                                  .dtype = DType::kBFloat16};
   conformance::Fixture fixture(decode);
-  for (Tensor* tensor : conformance::Fixture::tensors_of(fixture.problem)) {
-    tensor->device = {.kind = DeviceKind::kCuda, .index = mock::kGpus - 2};
-  }
+  pretend_to_move(fixture.problem, mock::kGpus - 2);
   std::vector<std::byte> workspace(workspace_bytes(fixture.problem));
   CUstream_st stream;
   const auto launch = [&](int margin) {
