@@ -15,6 +15,7 @@ namespace {
 constexpr int kOverheadBytes = 64 * 1024;
 constexpr int kMinSplitBytes = 256 * 1024;
 constexpr int kMaxTeamSize = 8;
+constexpr int kMostMultiprocessors = 256;
 
 /// What one multiprocessor does in a second when the others do something else.
 constexpr float kBytesPerSecond = 60e9F;
@@ -110,8 +111,10 @@ DecodeTiling::DecodeTiling(const Call& call, const DecodeConfig& kernel, int max
              .heads = heads,
              .team_size = team_size,
              .passes = columns / team_size};
+  // As for the largest GPU, since a margin must not turn sharing on and so need more workspace.
+  const Offset counters = greater(blocks, kMostMultiprocessors) + Offset{batch.size} * columns;
   if (call.plan != nullptr && call.may_share_prefixes && batch.size > 1 &&
-      kFirstArrivalCounter + blocks + Offset{batch.size} * columns <= kCounterWords) {
+      kFirstArrivalCounter + counters <= kCounterWords) {
     planner.plan = {call.prefix_plan(), batch.size};
     planner.max_member_tokens =
         lesser(lesser(max_tokens, likely_longest_query(call)),

@@ -179,6 +179,28 @@ TEST_F(MockGpu, AMarginIsLeftFreeEvenByTheNextKernel) {
   }
 }
 
+TEST_F(MockGpu, AMarginNeedsNoMoreWorkspace) {
+  setenv("ONEPASS_NO_COMPILE", "1", 1);
+  // Around the largest batch whose shared prefixes have counters enough.
+  for (int batch = 980; batch <= 1020; batch += 5) {
+    const conformance::Case crowd{.queries = conformance::dense(batch, 1),
+                                  .heads = 8,
+                                  .head_dim = 8,
+                                  .cache = {.page_size = 1},
+                                  .plan = conformance::Planning::kFresh};
+    conformance::Fixture fixture(crowd);
+    pretend_to_move(fixture.problem, mock::kGpus - 3);
+    std::vector<std::byte> workspace(workspace_bytes(fixture.problem));
+    CUstream_st stream;
+    for (const int margin : {8, 64}) {
+      const Execution execution{.stream = &stream, .workspace = workspace, .sm_margin = margin};
+      // It gets as far as needing its kernel.
+      EXPECT_THAT([&] { attention(fixture.problem, execution); },
+                  throws(ErrorCode::kUnavailable, "ONEPASS_NO_COMPILE"));
+    }
+  }
+}
+
 TEST_F(MockGpu, AScopeRestoresTheCallersContext) {
   const Gpu& first = unused_gpu();
   const Gpu::Scope outer(first);
