@@ -30,9 +30,10 @@ struct Deviation {
   double expected = 0;
   Index dim = 0;
 
+  /// It is never NaN, which every comparison with a bound would pass over.
   [[nodiscard]] double error() const {
     if (actual == expected) return 0;
-    return std::isnan(actual) ? kInfinity : std::abs(actual - expected);
+    return std::isnan(actual) || std::isnan(expected) ? kInfinity : std::abs(actual - expected);
   }
 };
 

@@ -177,6 +177,13 @@ TEST(Suite, LocatesOneWrongElement) {
               AllOf(HasSubstr("sequence 1, token 70, head 2, dim 5"), HasSubstr("1 of 1200 rows")));
 }
 
+TEST(Suite, PassesNoResultThatTheReferenceCannotJudge) {
+  const Fixture fixture(*std::ranges::find(all_cases(), "head_size/64/float32", &Case::name));
+  attention(fixture.problem);
+  *static_cast<float*>(fixture.problem.v.data) = std::numeric_limits<float>::quiet_NaN();
+  EXPECT_THAT(compare(fixture.problem), HasSubstr("expected nan"));
+}
+
 TEST(Suite, CatchesAScaleThatIsSlightlyOff) {
   const auto fault = [](Call call) {
     call.scores.scale *= 1.0001F;
