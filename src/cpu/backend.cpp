@@ -15,6 +15,7 @@
 #include "cpu/cache.hpp"
 #include "cpu/instruction_sets.hpp"
 #include "cpu/kernel.hpp"
+#include "cpu/one_thread.hpp"
 #include "cpu/patterns.hpp"
 #include "cpu/splits.hpp"
 #include "cpu/team.hpp"

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/elements.hpp"
+#include "cpu/one_thread.hpp"
 
 namespace onepass::cpu {
 namespace {
@@ -10,15 +11,10 @@ namespace {
 /// Fewer values than this take less time than waking the threads.
 constexpr Offset kValuesWorthSharing = 1 << 15;
 
-/// The CPU's team for row_team.hpp.
+/// With the arithmetic that row_team.hpp asks of a team.
 template <bool kIsAligned>
-struct OneLane {
+struct OneLane : OneThread {
   static constexpr bool kAligned = kIsAligned;
-
-  static int rank() { return 0; }
-  static int size() { return 1; }
-  static unsigned greatest(unsigned value) { return value; }
-  static void sync() {}
 
   static void widen_float16_pair(unsigned pair, float& first, float& second) {
     first = widen_float16(pair & 0xffffU);

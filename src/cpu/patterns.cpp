@@ -4,16 +4,10 @@
 #include <type_traits>
 
 #include "core/errors.hpp"
+#include "cpu/one_thread.hpp"
 
 namespace onepass::cpu {
 namespace {
-
-/// The CPU's team for tile_builder.hpp.
-struct OneBuilder {
-  static int rank() { return 0; }
-  static int size() { return 1; }
-  static void sync() {}
-};
 
 void refuse_functions(const Call& call) {
   if (call.mask_function == nullptr && call.score_function == nullptr) return;
@@ -69,7 +63,7 @@ void make_mask_tiles(const Call& call, const Team& team) {
     SheetBuilder::Scratch scratch{};
     with_rule(sparsity.pattern, [&](const auto& rule, const char* /*name*/) {
       for (Offset piece = index % parts; piece < builder.pieces(); piece += parts) {
-        builder.classify(piece, rule, scratch, OneBuilder{});
+        builder.classify(piece, rule, scratch, OneThread{});
       }
     });
   });

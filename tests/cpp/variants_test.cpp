@@ -12,15 +12,10 @@
 #include "conformance/fixture.hpp"
 #include "conformance/row_rules.hpp"
 #include "core/call.hpp"
+#include "cpu/one_thread.hpp"
 
 namespace onepass::conformance {
 namespace {
-
-struct Alone {
-  static int rank() { return 0; }
-  static int size() { return 1; }
-  static void sync() {}
-};
 
 void build(const Call& call, const Sparsity& sparsity) {
   for (Offset stretch = 0; stretch < BitPainter::stretches(sparsity.pattern); ++stretch) {
@@ -31,10 +26,10 @@ void build(const Call& call, const Sparsity& sparsity) {
     SheetBuilder::Scratch scratch{};
     with_rule(sparsity.pattern, [&](const auto& rule, const char* /*name*/) {
       for (Offset piece = 0; piece < builder.pieces(); ++piece) {
-        builder.classify(piece, rule, scratch, Alone{});
+        builder.classify(piece, rule, scratch, cpu::OneThread{});
       }
     });
-    builder.order(Alone{});
+    builder.order(cpu::OneThread{});
   }
 }
 

@@ -9,14 +9,6 @@
 
 namespace onepass {
 
-/// The team of the host.
-struct OneThread {
-  static constexpr int rank() { return 0; }
-  static constexpr int size() { return 1; }
-  static constexpr int sum(int value) { return value; }
-  static constexpr int least(int value) { return value; }
-};
-
 class PrefixSearch {
  public:
   using Plan = PrefixPlan<int>;
