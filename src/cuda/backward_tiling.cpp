@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "cuda/tiling.hpp"
 #include "cuda/variant.hpp"
 #include "cuda/warp_tiling.hpp"
 
@@ -43,8 +44,7 @@ class TypicalSequence {
  public:
   explicit TypicalSequence(const Call& call) {
     const auto mean_length = [&](const Sequences& rows) {
-      return greater(rows.starts ? ceil_div(rows.tokens, greater(call.batch.size, 1)) : rows.tokens,
-                     1);
+      return greater(typical_tokens(call.batch, rows), 1);
     };
     const Batch batch{.size = 1,
                       .queries = {.tokens = mean_length(call.batch.queries)},

@@ -9,7 +9,7 @@
 namespace onepass::cuda {
 
 struct KernelSource {
-  std::string name;            ///< For people, such as "forward bfloat16 128/128, tile 128x128".
+  std::string name;            ///< For people, such as "prefill bfloat16 128/128, tile 128x128".
   std::string entry;           ///< The name of its `extern "C" __global__` function.
   std::string text;            ///< A configuration, and includes of the embedded headers.
   bool has_user_code = false;  ///< So if it does not compile, that is the caller's fault.

@@ -12,6 +12,11 @@ struct ScoreOptions {
   PerHeadView sinks;
 };
 
+/// One of the descales below, which are float32, or 1 if it was not given.
+constexpr float descale_at(const PerHeadView& descales, int sequence, int kv_head) {
+  return descales ? descales.float32_at(sequence, kv_head) : 1;
+}
+
 /// What takes narrow tensors to their real values. Each part is optional.
 struct Scales {
   /// For each sequence and KV head.

@@ -143,7 +143,7 @@ class Slab {
   }
 
   [[nodiscard]] float descale(const PerHeadView& descales, int row) const {
-    return descales ? descales.at(all_rows_[row].sequence->index, kv_head_) : 1;
+    return descale_at(descales, all_rows_[row].sequence->index, kv_head_);
   }
 
   /// A vector's worth of rows at a time, so that `spare` stays in the first-level cache.

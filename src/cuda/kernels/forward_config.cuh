@@ -32,7 +32,7 @@ struct ForwardConfig {
   bool softcap = false;
   bool alibi = false;
   bool gather = false;     ///< K and V are copied in small groups of rows, as pages need.
-  bool invariant = false;  ///< Blocks lie on a fixed grid, and the softmax follows true maxima.
+  bool invariant = false;  ///< Blocks lie on a fixed grid, and the softmax checks maxima first.
   bool sums_dq = false;    ///< It is no prefill, but the backward pass for dQ.
 
   int slabs = 2;       ///< Warpgroups that multiply. One more loads.

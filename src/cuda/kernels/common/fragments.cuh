@@ -45,6 +45,11 @@ inline float quad_maximum(float value, Maximum& larger = maximum) {
   return larger(value, from_lane_xor(value, 2));
 }
 
+inline float quad_sum(float value) {
+  value += from_lane_xor(value, 1);
+  return value + from_lane_xor(value, 2);
+}
+
 /// The float32 result of a matrix product.
 template <int kColumns>
 struct Accumulator {

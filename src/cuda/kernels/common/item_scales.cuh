@@ -68,7 +68,7 @@ class ItemScales {
   static constexpr bool kIsQuantized = kKeyType == DType::kInt8;
 
   static float descale(const PerHeadView& view, const WorkItem& item) {
-    return view ? view.float32_at(item.sequence.index, item.kv_head) : 1;
+    return descale_at(view, item.sequence.index, item.kv_head);
   }
 
   PerRow<RowScale>& rows_;

@@ -30,9 +30,7 @@ class LaneTeam {
   void sync() const { asm volatile("bar.warp.sync %0;" ::"r"(members()) : "memory"); }
 
   static void widen_float16_pair(unsigned pair, float& first, float& second) {
-    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
-        : "=f"(first), "=f"(second)
-        : "r"(pair));
+    cuda::widen_float16_pair(pair, first, second);
   }
 
   template <DType kType>

@@ -50,9 +50,7 @@ unsigned widen_float8_pair(unsigned bytes) {
   if constexpr (kType == DType::kFloat16) return pair;
   float first;
   float second;
-  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
-      : "=f"(first), "=f"(second)
-      : "r"(pair));
+  widen_float16_pair(pair, first, second);
   return narrow_pair<kType>(first, second);
 }
 

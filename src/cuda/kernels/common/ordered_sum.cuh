@@ -12,10 +12,7 @@ namespace onepass::cuda {
 /// Whether `terms` terms are counted. If so, they are visible to this thread. Bad lengths can make
 /// sequences share a counter, so it may be past `terms`.
 inline bool has_terms(const unsigned* counter, int terms) {
-  int counted = 0;
-  if (terms > 0) {
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(counted) : "l"(counter) : "memory");
-  }
+  const int counted = terms > 0 ? static_cast<int>(load_in_order(counter)) : 0;
   return counted >= terms;
 }
 
@@ -108,12 +105,6 @@ class PartialSum {
     return policy;
   }
 
-  static unsigned long long drop_policy() {
-    unsigned long long policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    return policy;
-  }
-
   static void store(float* to, const float (&x)[4]) {
     asm volatile("st.global.L2::cache_hint.v4.f32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "f"(x[0]),
                  "f"(x[1]), "f"(x[2]), "f"(x[3]), "l"(keep_policy())
@@ -129,7 +120,7 @@ class PartialSum {
   static void read(const float* from, float (&x)[4]) {
     asm volatile("ld.relaxed.gpu.global.L2::cache_hint.v4.f32 {%0, %1, %2, %3}, [%4], %5;"
                  : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3])
-                 : "l"(from), "l"(drop_policy())
+                 : "l"(from), "l"(evict_first_policy())
                  : "memory");
   }
 
@@ -169,7 +160,7 @@ class PartialSum {
   static void read(const float* from, float (&x)[1]) {
     asm volatile("ld.relaxed.gpu.global.L2::cache_hint.f32 %0, [%1], %2;"
                  : "=f"(x[0])
-                 : "l"(from), "l"(drop_policy())
+                 : "l"(from), "l"(evict_first_policy())
                  : "memory");
   }
 

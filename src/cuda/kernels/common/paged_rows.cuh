@@ -16,9 +16,9 @@ enum class Reuse : unsigned char { kLikely, kUnlikely };
 
 inline unsigned long long eviction_policy(Reuse reuse) {
   unsigned long long normal;
-  unsigned long long first;
+
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  const unsigned long long first = evict_first_policy();
   return reuse == Reuse::kLikely ? normal : first;
 }
 

@@ -1,4 +1,4 @@
-// Thin wrappers of the instructions that every GPU from Ampere on has.
+// Thin wrappers of single instructions. Ampere has all that do not name a later GPU.
 #pragma once
 
 #include "cuda/kernels/common/target.cuh"
@@ -62,13 +62,17 @@ inline const char* from_lane(const char* pointer, int lane) {
   return pointer;
 }
 
+inline int least_of_lanes(int value) {
+  asm volatile("redux.sync.min.s32 %0, %0, -1;" : "+r"(value));
+  return value;
+}
+
 /// Tells the compiler that all lanes hold the same value. What follows from it can then live in
 /// the warp's uniform registers, and branches on it cannot diverge.
 inline int uniform(int value) {
   if constexpr (kIsHopper) return from_lane(value, 0);
   // For Ampere, ptxas does not trust a shuffle that ends a loop.
-  asm volatile("redux.sync.min.s32 %0, %0, -1;" : "+r"(value));
-  return value;
+  return least_of_lanes(value);
 }
 
 inline float uniform(float value) { return from_lane(value, 0); }
@@ -104,11 +108,6 @@ inline unsigned lanes_where(bool vote) {
 
 inline int sum_of_lanes(int value) {
   asm volatile("redux.sync.add.s32 %0, %0, -1;" : "+r"(value));
-  return value;
-}
-
-inline int least_of_lanes(int value) {
-  asm volatile("redux.sync.min.s32 %0, %0, -1;" : "+r"(value));
   return value;
 }
 
@@ -245,6 +244,12 @@ unsigned narrow_pair(float first, float second) {
   return pair;
 }
 
+inline void widen_float16_pair(unsigned pair, float& first, float& second) {
+  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+      : "=f"(first), "=f"(second)
+      : "r"(pair));
+}
+
 /// Four numbers, rounded and clamped to unsigned bytes, in one word. Hopper takes two at a time.
 inline unsigned round_byte_quad(float a, float b, float c, float d) {
   unsigned quad;
@@ -256,7 +261,7 @@ inline unsigned round_byte_quad(float a, float b, float c, float d) {
   return quad;
 }
 
-/// Four float8 elements in one word.
+/// Four float8 elements in one word, from Ada on.
 inline unsigned narrow_float8_quad(float a, float b, float c, float d) {
   unsigned quad;
   asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
@@ -295,6 +300,13 @@ inline int fetch_and_increment_shared(int* counter) {
                : "r"(shared_address(counter))
                : "memory");
   return old;
+}
+
+/// A hint for an access, after which its lines are the first to leave L2.
+inline unsigned long long evict_first_policy() {
+  unsigned long long policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
 }
 
 /// Stores if `enabled`, without a branch.

@@ -70,7 +70,7 @@ RowInputs inputs_of(const DecodeParams& params, const Piece& piece, const QueryR
   }
   if constexpr (kConfig.has_descales()) {
     const auto descale = [&](const PerHeadView& view) {
-      return view ? view.float32_at(row.sequence.index, piece.kv_head) : 1.0F;
+      return descale_at(view, row.sequence.index, piece.kv_head);
     };
     inputs.descale = descale(params.scales.q_descale) * descale(params.scales.k_descale);
   }

@@ -15,6 +15,11 @@ struct alignas(1024) SharedTile {
 
   Words<4> chunks[kPanels][kRows][8];
 
+  /// In bytes, from the start of a row to one step along its columns, before the swizzle.
+  static constexpr int step_offset(int step) {
+    return step / kStepsPerPanel * kPanelBytes + step % kStepsPerPanel * 2 * kStepDepth;
+  }
+
   /// The same tile, less its `first` rows, which are a multiple of 8.
   [[nodiscard]] const SharedTile& from_row(unsigned first) const {
     return reinterpret_cast<const SharedTile&>(chunks[0][first]);

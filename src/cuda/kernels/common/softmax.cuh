@@ -107,10 +107,7 @@ class Softmax {
     return per_row([&](int half) { return rounded_product(reference_[half], to_bits_); });
   }
 
-  [[nodiscard]] float row_sum(int half) const {
-    const float pair = sum_[half] + from_lane_xor(sum_[half], 1);
-    return pair + from_lane_xor(pair, 2);
-  }
+  [[nodiscard]] float row_sum(int half) const { return quad_sum(sum_[half]); }
 
   /// A row's denominator is the sum of these over its quad, times `2^(reference * to_bits)`.
   [[nodiscard]] const PerRow<float>& partial_sums() const { return sum_; }

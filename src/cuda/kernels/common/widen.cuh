@@ -12,9 +12,7 @@ float widen(unsigned pair, int element) {
     return __builtin_bit_cast(float, element == 0 ? pair << 16 : pair & 0xffff0000U);
   } else {
     float wide[2];
-    asm("{ .reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
-        : "=f"(wide[0]), "=f"(wide[1])
-        : "r"(pair));
+    widen_float16_pair(pair, wide[0], wide[1]);
     return wide[element];
   }
 }

@@ -2,7 +2,9 @@
 //
 // One warpgroup loads, one turns a block of keys into probabilities, and two multiply those with
 // half of V each. It splits and merges keys as the decode kernel does. docs/decode.md gives its
-// bounds. The host defines `kDecode` and the `wgmma` overloads before it includes this file.
+// bounds and schedule.
+//
+// The host defines `kDecode` and the `wgmma` overloads before it includes this file.
 #pragma once
 
 #include "cuda/kernels/common/partials.cuh"

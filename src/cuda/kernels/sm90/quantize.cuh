@@ -162,8 +162,7 @@ class Column {
                  params_.head_dim);
     float shift = 0;
     row.zip(centre(), [&](float x, float centre) { shift += x * centre; });
-    shift += from_lane_xor(shift, 1);
-    shift += from_lane_xor(shift, 2);
+    shift = quad_sum(shift);
     row.rotate();
     const float unit = quad_maximum(row.largest()) * (1 / kLargestInt8);
     row.store_int8(exists ? params_.q.row<char>(span.batch, token, head) : nullptr, unit);

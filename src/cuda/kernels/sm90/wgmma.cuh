@@ -22,9 +22,7 @@ unsigned long long describe(const SharedTile<kRows, kColumns>& tile, int byte_of
 /// One step along the columns.
 template <int kRows, int kColumns>
 unsigned long long column_step(const SharedTile<kRows, kColumns>& tile, int step) {
-  using Tile = SharedTile<kRows, kColumns>;
-  return describe(tile, step / Tile::kStepsPerPanel * Tile::kPanelBytes +
-                            step % Tile::kStepsPerPanel * 2 * kStepDepth);
+  return describe(tile, SharedTile<kRows, kColumns>::step_offset(step));
 }
 
 template <int kColumns>

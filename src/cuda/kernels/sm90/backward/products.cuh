@@ -15,9 +15,7 @@ struct SlabOf {
 
 template <typename Tile>
 unsigned long long column_step(const SlabOf<Tile>& rows, int step) {
-  return describe(rows.tile, rows.slab * kSlabRows * kPanelRowBytes +
-                                 step / Tile::kStepsPerPanel * Tile::kPanelBytes +
-                                 step % Tile::kStepsPerPanel * 2 * kStepDepth);
+  return describe(rows.tile, rows.slab * kSlabRows * kPanelRowBytes + Tile::step_offset(step));
 }
 
 /// `accumulate_async` in pieces of `kWidestProduct` columns, and without its `begin_product`.
