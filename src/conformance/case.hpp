@@ -1,6 +1,7 @@
 // The description of one conformance case: a problem in words, with no memory yet.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -20,6 +21,10 @@ struct Lengths {
   int padding = 0;      ///< Rows after each sequence, or after the longest if they are dense.
   int rows_before = 0;  ///< Packed: rows before the first sequence.
   int rows_after = 0;   ///< Packed: rows after the last.
+
+  [[nodiscard]] int longest_with_padding() const {
+    return (used.empty() ? 0 : std::ranges::max(used)) + padding;
+  }
 };
 
 inline Lengths dense(int batch, int tokens) { return {.used = std::vector(batch, tokens)}; }
@@ -184,6 +189,17 @@ constexpr Mask kCausal{.causal = true};
 inline Case dealt(Case description, int world_size, int rank) {
   description.ranks = {world_size, rank, description.keys.used};
   for (int& used : description.keys.used) used = (used + world_size - 1 - rank) / world_size;
+  return description;
+}
+
+/// One key, in the middle, scores `lead` above the ordinary scores of all others.
+inline Case ruled(Case description, float lead) {
+  description.scale = 0.125F;
+  description.q = [](const Element& at) { return at.dim == 0 ? 8 : at.noise / 4; };
+  description.k = [lead](const Element& at) {
+    if (at.token == at.length / 2) return at.dim == 0 ? lead : 0;
+    return at.dim == 0 ? 0 : at.noise;
+  };
   return description;
 }
 

@@ -36,9 +36,7 @@ class Comparison {
         strictness_(strictness),
         rows_(entries_of(problem.q) * tokens_of(problem.q) * heads_of(problem.q)) {
     if (rows_.empty()) return;
-    const Index batch =
-        problem.cu_seqlens_q ? problem.cu_seqlens_q->shape[0] - 1 : entries_of(problem.q);
-    for (Index sequence = 0; sequence < batch; ++sequence) {
+    for (Index sequence = 0; sequence < sequences_of(problem); ++sequence) {
       for (Index kv_head = 0; kv_head < heads_of(problem.k); ++kv_head) examine(sequence, kv_head);
     }
     examine_padding();
@@ -138,8 +136,7 @@ class Comparison {
     }
     if (problem_.lse) {
       const Tensor& lse = *problem_.lse;
-      const Index offset = place.entry * lse.strides[0] + place.head * lse.strides[lse.rank - 2] +
-                           place.token * lse.strides[lse.rank - 1];
+      const Index offset = lse_offset_of(lse, place);
       row.lse = {.actual = read_float(lse.data, lse.dtype, offset), .expected = expected.lse};
     }
     return row;
@@ -172,9 +169,7 @@ class Comparison {
       value_squares += term * term;
     }
 
-    double largest_out = 0;
-    for (const double element : expected.out)
-      largest_out = std::max(largest_out, std::abs(element));
+    const double largest_out = magnitude_of(expected.out).largest;
     const double unit = roundoff(precision());
     // Rounding out once, and each weight once with errors that do not conspire. It matters when the
     // problem is so small that plain attention is lucky.

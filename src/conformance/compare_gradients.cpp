@@ -37,8 +37,7 @@ class Allowance {
 
   [[nodiscard]] double bound(const Vector& expected, DType dtype) const {
     if (squares_ == 0) return 0;
-    double largest = 0;
-    for (const double element : expected) largest = std::max(largest, std::abs(element));
+    const double largest = magnitude_of(expected).largest;
     return 2 * (roundoff(dtype) * largest + std::sqrt(squares_)) + systematic_ + underflow(dtype);
   }
 

@@ -143,17 +143,6 @@ void add_features(Cases& cases) {
   add_float8(cases, "no_descales", prompt(), Descales::kNone);
 }
 
-/// One key, in the middle, scores `lead` above the ordinary scores of all others.
-Case ruled(Case description, float lead) {
-  description.scale = 0.125F;
-  description.q = [](const Element& at) { return at.dim == 0 ? 8 : at.noise / 4; };
-  description.k = [lead](const Element& at) {
-    if (at.token == at.length / 2) return at.dim == 0 ? lead : 0;
-    return at.dim == 0 ? 0 : at.noise;
-  };
-  return description;
-}
-
 void add_extremes(Cases& cases) {
   const auto add = [&](const std::string& name, const Case& description) {
     add_both(cases, name, description, Descales::kNone);

@@ -114,19 +114,9 @@ void add_profiles(Cases& cases) {
                  .sinks = {1}}));
 }
 
-/// One key scores `lead` above the ordinary scores of all others.
 Case ruling_key(float lead) {
-  return {.queries = dense(1, 16),
-          .keys = dense(1, 4096),
-          .heads = 2,
-          .scale = 0.125F,
-          .q = [](const Element& at) { return at.dim == 0 ? 8 : at.noise / 4; },
-          .k =
-              [lead](const Element& at) {
-                if (at.token == at.length / 2) return at.dim == 0 ? lead : 0;
-                return at.dim == 0 ? 0 : at.noise;
-              },
-          .exact = lead >= 40};
+  return ruled({.queries = dense(1, 16), .keys = dense(1, 4096), .heads = 2, .exact = lead >= 40},
+               lead);
 }
 
 void add_known_traps(Cases& cases) {
@@ -183,10 +173,10 @@ void add_split_traps(Cases& cases) {
   cases.add("serving/extreme/rising_with_a_plan", kBFloat16, Extremes{rising}.applied_to(planned));
 
   for (const int lead : {8, 40, 200}) {
-    Case ruled = ruling_key(static_cast<float>(lead));
-    ruled.queries = dense(1, 1);
-    ruled.cache = {.page_size = 16};
-    cases.add(concat("serving/extreme/ruling_key_", lead, "_nats"), kBFloat16, ruled);
+    Case description = ruling_key(static_cast<float>(lead));
+    description.queries = dense(1, 1);
+    description.cache = {.page_size = 16};
+    cases.add(concat("serving/extreme/ruling_key_", lead, "_nats"), kBFloat16, description);
   }
 
   // Sums of float8 products drift unless they move on to float32. An invariant call has one split.
@@ -202,14 +192,14 @@ void add_split_traps(Cases& cases) {
                .q = constant(0),
                .v = constant(1.5F),
                .exact = true});
-    Case ruled = ruling_key(10);
-    ruled.queries = packed({1});
-    ruled.keys = cached({40000});
-    ruled.kv_heads = 1;
-    ruled.cache = float8;
-    ruled.batch_invariant = invariant;
-    ruled.v = [](const Element& at) { return 1.5F + at.noise / 4; };
-    cases.add("serving/float8/strong_key_among_weak" + suffix, DType::kFloat16, ruled);
+    Case description = ruling_key(10);
+    description.queries = packed({1});
+    description.keys = cached({40000});
+    description.kv_heads = 1;
+    description.cache = float8;
+    description.batch_invariant = invariant;
+    description.v = [](const Element& at) { return 1.5F + at.noise / 4; };
+    cases.add("serving/float8/strong_key_among_weak" + suffix, DType::kFloat16, description);
   }
 }
 

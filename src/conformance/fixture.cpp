@@ -29,9 +29,7 @@ std::vector<Index> starts_of(const Lengths& lengths) {
 
 Index tokens_for(const Lengths& lengths) {
   if (lengths.packed) return starts_of(lengths).back() + lengths.rows_after;
-  int longest = 0;
-  for (const int used : lengths.used) longest = std::max(longest, used);
-  return longest + lengths.padding;
+  return lengths.longest_with_padding();
 }
 
 bool has_padding(const Lengths& lengths) {

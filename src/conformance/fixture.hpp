@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstring>
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,6 +24,12 @@ struct Buffer {
   static constexpr std::size_t kGuardBytes = 16384;
 
   Buffer(const char* name, std::size_t size) : name(name), bytes(size + 2 * kGuardBytes, kPoison) {}
+
+  /// `std::vector` would compare a byte at a time.
+  bool operator==(const Buffer& other) const {
+    return bytes.size() == other.bytes.size() &&
+           std::memcmp(bytes.data(), other.bytes.data(), bytes.size()) == 0;
+  }
 
   const char* name;
   std::vector<std::byte> bytes;

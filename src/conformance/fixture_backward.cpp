@@ -3,7 +3,6 @@
 
 #include "conformance/fixture.hpp"
 #include "conformance/reference.hpp"
-#include "conformance/reference_gradients.hpp"
 #include "core/elements.hpp"
 
 namespace onepass::conformance {

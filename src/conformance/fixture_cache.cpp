@@ -31,10 +31,6 @@ Tensor row_part(const Tensor& table, Index row, Index first, Index count) {
   return part_of(part_of(table, 0, row, 1), 1, first, count);
 }
 
-int longest_of(const Lengths& lengths) {
-  return (lengths.used.empty() ? 0 : std::ranges::max(lengths.used)) + lengths.padding;
-}
-
 Problem another_layer(const Problem& problem) {
   const auto fewer_heads = [&](const Tensor& rows) {
     return part_of(rows, rows.rank - 2, 0, heads_of(problem.k));
@@ -64,7 +60,7 @@ Fixture::Placement Fixture::place_keys() {
   if (cache.batch_indices) {
     random_.shuffle(placement.entries);
     placement.entries.resize(batch);
-    placement.slots = dense(placement.entry_count, longest_of(placement.keys));
+    placement.slots = dense(placement.entry_count, placement.keys.longest_with_padding());
   }
   if (cache.page_size > 0) place_pages(placement);
   return placement;
@@ -107,7 +103,7 @@ void Fixture::add_cache_layout(const Placement& placement) {
   }
   if (cache.page_size == 0) return;
 
-  const Index width = ceil_div(longest_of(placement.keys), cache.page_size);
+  const Index width = ceil_div(placement.keys.longest_with_padding(), cache.page_size);
   const Tensor table =
       with_axes(allocate("page_table", case_.index_dtype, {placement.entry_count, 1, 1, width},
                          {.dim_stride = case_.vector_stride}),
@@ -215,7 +211,7 @@ void Fixture::change_lengths() {
 void Fixture::add_retellings() {
   constexpr int kWhole = std::numeric_limits<int>::max();
   for (const int chunk : {kWhole, 1, 7, 100}) {
-    if (chunk != kWhole && chunk >= longest_of(case_.queries)) continue;
+    if (chunk != kWhole && chunk >= case_.queries.longest_with_padding()) continue;
     // Four numbers for each piece: cu_seqlens_q, seqused_k and a batch index.
     std::vector<Index> numbers;
     std::vector<std::pair<int, Range>> pieces;

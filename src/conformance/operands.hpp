@@ -38,6 +38,12 @@ inline Index offset_of(const Tensor& rows, Place place, Index dim) {
          dim * strides[2];
 }
 
+/// The place of one row's number in LSE, or in its gradient.
+inline Index lse_offset_of(const Tensor& lse, Place place) {
+  return place.entry * lse.strides[0] + place.head * lse.strides[lse.rank - 2] +
+         place.token * lse.strides[lse.rank - 1];
+}
+
 inline std::byte* address_of(const Tensor& tensor, Index offset) {
   return static_cast<std::byte*>(tensor.data) + offset * bytes_of(tensor.dtype);
 }
@@ -92,6 +98,10 @@ inline double sink_of(const Problem& problem, Index head) {
 
 inline double descale_of(const std::optional<Tensor>& descales, Index sequence, Index kv_head) {
   return descales ? per_head(*descales, sequence, kv_head) : 1;
+}
+
+inline Index sequences_of(const Problem& problem) {
+  return problem.cu_seqlens_q ? problem.cu_seqlens_q->shape[0] - 1 : entries_of(problem.q);
 }
 
 inline Index product_dims_of(const Problem& problem) {

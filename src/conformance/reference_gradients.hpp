@@ -12,16 +12,6 @@
 
 namespace onepass::conformance {
 
-/// The place of one row's number in LSE, or in its gradient.
-inline Index lse_offset_of(const Tensor& lse, Place place) {
-  return place.entry * lse.strides[0] + place.head * lse.strides[lse.rank - 2] +
-         place.token * lse.strides[lse.rank - 1];
-}
-
-inline Index sequences_of(const Problem& problem) {
-  return problem.cu_seqlens_q ? problem.cu_seqlens_q->shape[0] - 1 : entries_of(problem.q);
-}
-
 using Vector = Operands::Row;
 
 inline Vector row_of(const Tensor& rows, Place place) {

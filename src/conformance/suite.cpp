@@ -29,8 +29,8 @@ using Snapshot = std::vector<Buffer>;
 /// Says where two states of the same buffers first differ, or nothing if they do not.
 std::string first_difference(const Snapshot& before, const Snapshot& after) {
   for (std::size_t i = 0; i < before.size(); ++i) {
+    if (before[i] == after[i]) continue;
     const std::vector<std::byte>& bytes = before[i].bytes;
-    if (std::memcmp(bytes.data(), after[i].bytes.data(), bytes.size()) == 0) continue;
     const auto index =
         std::mismatch(bytes.begin(), bytes.end(), after[i].bytes.begin()).first - bytes.begin();
     return concat("byte ", index - static_cast<Offset>(Buffer::kGuardBytes), " of the ",

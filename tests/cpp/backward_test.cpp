@@ -4,7 +4,6 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
-#include <cstring>
 #include <functional>
 #include <set>
 #include <string>
@@ -27,12 +26,6 @@ using testing::HasSubstr;
 void run(const BackwardProblem& problem, int threads = 0) {
   std::vector<std::byte> memory(backward_workspace_bytes(problem) + 1, kPoison);
   attention_backward(problem, {.workspace = std::span(memory).subspan(1), .threads = threads});
-}
-
-bool same_bytes(const std::vector<Buffer>& a, const std::vector<Buffer>& b) {
-  return std::ranges::equal(a, b, [](const Buffer& x, const Buffer& y) {
-    return std::memcmp(x.bytes.data(), y.bytes.data(), x.bytes.size()) == 0;
-  });
 }
 
 TEST(Backward, GivesTheSameBitsWithAnyNumberOfThreads) {
@@ -58,7 +51,7 @@ TEST(Backward, GivesTheSameBitsWithAnyNumberOfThreads) {
     for (const int threads : {2, 5, 16}) {
       fixture.poison_outputs();
       run(*fixture.backward, threads);
-      EXPECT_TRUE(same_bytes(alone, fixture.buffers))
+      EXPECT_TRUE(alone == fixture.buffers)
           << threads << " threads, case " << &description - cases.data();
     }
   }
@@ -128,7 +121,7 @@ TEST(Backward, RefusesBadInputByName) {
     const auto refusal = testing::ThrowsMessage<Error>(HasSubstr(message));
     EXPECT_THAT([&] { attention_backward(problem, {.workspace = workspace}); }, refusal);
     EXPECT_THAT([&] { backward_workspace_bytes(problem); }, refusal);
-    EXPECT_TRUE(same_bytes(before, fixture.buffers)) << message;
+    EXPECT_TRUE(before == fixture.buffers) << message;
   }
 }
 

@@ -2,7 +2,6 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
-#include <cstring>
 #include <limits>
 #include <numeric>
 #include <thread>
@@ -21,13 +20,6 @@
 
 namespace onepass::conformance {
 namespace {
-
-bool same_bytes(const Fixture& a, const Fixture& b) {
-  return std::equal(a.buffers.begin(), a.buffers.end(), b.buffers.begin(),
-                    [](const Buffer& x, const Buffer& y) {
-                      return std::memcmp(x.bytes.data(), y.bytes.data(), x.bytes.size()) == 0;
-                    });
-}
 
 TEST(Cpu, HasTheDocumentedFeatures) { EXPECT_THAT(untrue_cells("CPU", {}), testing::IsEmpty()); }
 
@@ -49,7 +41,7 @@ TEST(Cpu, GivesTheSameBitsWithAnyNumberOfThreads) {
       const Fixture shared(description);
       if (shared.planning) make_plan(*shared.planning);
       attention(shared.problem, {.threads = threads});
-      EXPECT_TRUE(same_bytes(alone, shared))
+      EXPECT_TRUE(alone.buffers == shared.buffers)
           << threads << " threads, case " << &description - cases.data();
     }
   }
@@ -68,7 +60,7 @@ TEST(Cpu, GivesTheSameBitsOnTheCallersThreads) {
   const Fixture pooled(description);
   attention(openmp.problem);
   attention(pooled.problem, {.threads = 3, .pool = {.run = run, .context = &rounds}});
-  EXPECT_TRUE(same_bytes(openmp, pooled));
+  EXPECT_TRUE(openmp.buffers == pooled.buffers);
   EXPECT_GT(rounds, 0);
 }
 

@@ -3,7 +3,6 @@
 
 #include <gmock/gmock.h>
 
-#include <cstring>
 #include <vector>
 
 #include "conformance/fixture.hpp"
@@ -27,11 +26,7 @@ inline void expect_refused(const Case& description, const std::vector<Mistake>& 
         testing::Throws<Error>(testing::Property(&Error::code, ErrorCode::kInvalidArgument)));
     EXPECT_THAT([&] { attention(fixture.problem); }, refusal);
     EXPECT_THAT([&] { workspace_bytes(fixture.problem); }, refusal);
-    for (std::size_t i = 0; i < before.size(); ++i) {
-      EXPECT_EQ(std::memcmp(before[i].bytes.data(), fixture.buffers[i].bytes.data(),
-                            before[i].bytes.size()),
-                0);
-    }
+    EXPECT_TRUE(before == fixture.buffers);
   }
 }
 

@@ -10,8 +10,7 @@ import torch
 
 import onepass
 from onepass import paddle as ours
-from support import assert_accurate, qkv, reference, starts
-from test_backward import assert_accurate_gradients
+from support import assert_accurate, assert_accurate_gradients, qkv, reference, starts
 
 TUNING = (1, False, False, 0)
 

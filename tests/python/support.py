@@ -161,6 +161,30 @@ def check_call(q, k, v, **options):
     return out, lse
 
 
+def attend(*inputs, **options):
+    return onepass.attention(*inputs, return_lse=True, **options)
+
+
+def gradients_of(function, inputs, cotangents, dtype=None, **options):
+    """Of q, k, v and then any sinks and bias. The cotangents are dout and, optionally, dlse."""
+    leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in inputs]
+    results = function(
+        *leaves[:3], **dict(zip(("sinks", "bias"), leaves[3:], strict=False)), **options
+    )
+    results = results[: len(cotangents)]
+    cotangents = [each.to(result.dtype) for each, result in zip(cotangents, results, strict=True)]
+    return torch.autograd.grad(results, leaves, cotangents)
+
+
+def assert_accurate_gradients(gradients, inputs, cotangents, **options):
+    exact = gradients_of(reference, inputs, cotangents, torch.float64, **options)
+    plain = gradients_of(reference, inputs, cotangents, **options)
+    for index, (ours, *pair) in enumerate(zip(gradients, exact, plain, strict=True)):
+        assert (ours.shape, ours.dtype) == (inputs[index].shape, inputs[index].dtype)
+        fault = Expected.of(*pair).fault(ours)
+        assert fault is None, f"gradient {index}: {fault}"
+
+
 def compiled_for(device, function):
     """On a CPU, Inductor would spend half a minute in the C++ compiler."""
     backend = "inductor" if device == "cuda" else "aot_eager"

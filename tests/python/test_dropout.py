@@ -6,8 +6,14 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import onepass
-from support import assert_accurate, compiled_for, qkv
-from test_backward import assert_accurate_gradients, attend, gradients_of
+from support import (
+    assert_accurate,
+    assert_accurate_gradients,
+    attend,
+    compiled_for,
+    gradients_of,
+    qkv,
+)
 
 KEYS = 64
 

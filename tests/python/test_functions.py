@@ -7,8 +7,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import onepass
 from onepass import ScoreFunction, masks
-from support import assert_accurate, qkv
-from test_backward import assert_accurate_gradients, attend, gradients_of
+from support import assert_accurate, assert_accurate_gradients, attend, gradients_of, qkv
 
 QUERY, KEY = torch.arange(300)[:, None], torch.arange(300)
 

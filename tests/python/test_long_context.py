@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import onepass
-from support import assert_accurate, qkv
-from test_backward import assert_accurate_gradients, attend
+from support import assert_accurate, assert_accurate_gradients, attend, qkv
 
 TOKENS = {"cpu": 2**11, "cuda": 2**20}
 CHECKED = 16

@@ -8,8 +8,17 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import onepass
 from onepass import masks
-from support import assert_accurate, compiled_for, documented_examples, qkv, reference, starts
-from test_backward import assert_accurate_gradients, attend, gradients_of
+from support import (
+    assert_accurate,
+    assert_accurate_gradients,
+    attend,
+    compiled_for,
+    documented_examples,
+    gradients_of,
+    qkv,
+    reference,
+    starts,
+)
 
 TOKENS = 300
 QUERY, KEY = torch.arange(TOKENS)[:, None], torch.arange(TOKENS)
