@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import torch
 from tqdm import tqdm
 
 from bench import backward, capture, overheads, timing, workloads
@@ -24,6 +23,7 @@ from bench.contenders import (
     load_peer,
     ours,
 )
+from bench.devices import add_device_option
 from bench.real import measure_layer
 from bench.recorded import add_recorded_fa3
 from bench.reference import SampledCheck
@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--name", nargs="+", default=["*"], metavar="GLOB", help="only the rows so named")
     add("--group", nargs="+", help="only the rows of these groups")
     add("--peers", nargs="*", choices=PEERS["cuda"] + PEERS["cpu"], help="default: all installed")
-    add("--device", choices=list(PEERS), default="cuda" if torch.cuda.is_available() else "cpu")
+    add_device_option(parser)
     add("--backward", action="store_true", help="time the rows' backward pass, and nothing else")
     add("--sustained", nargs="?", const="llama8b-4x8k", metavar="GLOB",
         help="also time these rows under a second of load (default: %(const)s)")  # fmt: skip
@@ -73,12 +73,12 @@ def _progress(items: Sequence[Item], title: str) -> Iterator[Item]:
 
 def run(arguments: argparse.Namespace) -> Report:
     device, path = arguments.device, arguments.workloads
-    if device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device cuda: PyTorch sees no CUDA device")
     # Bad arguments must show before minutes are spent.
     chosen = [] if "rows" in arguments.skip else _select(path, arguments.name, arguments.group)
     held = _select(path, [arguments.sustained], None) if arguments.sustained else []
     if arguments.backward:
+        if arguments.real is not None or arguments.batch_invariant or arguments.quantize:
+            raise ValueError("--backward takes none of --real, --batch-invariant and --quantize")
         chosen, held = backward.backward_rows(chosen), backward.backward_rows(held)
         if not chosen and not held:
             raise ValueError("--backward: none of the chosen workloads has a backward pass")
@@ -93,7 +93,7 @@ def run(arguments: argparse.Namespace) -> Report:
     checker = backward.GradientCheck if arguments.backward else SampledCheck
     if arguments.backward and "fa3" in peers:
         peers = [*peers, ORDERED_FA3]
-    if arguments.batch_invariant and not arguments.backward:
+    if arguments.batch_invariant:
         contenders[INVARIANT] = partial(ours, planned=False, batch_invariant=True)
     planless = {PLANLESS: partial(ours, planned=False)}
     contenders |= report.installed(peers, load)
@@ -104,7 +104,7 @@ def run(arguments: argparse.Namespace) -> Report:
     ):
         for workload in _progress(selection, title):
             racing = (contenders | planless) if workload.page else contenders
-            if arguments.quantize and workload.quantizable and not arguments.backward:
+            if arguments.quantize and workload.quantizable:
                 racing = racing | {FAST: partial(ours, quantize=True)}
             results.append(measure(workload, racing, device, timer, checker))
     if report.rows and "fa3" in peers and "fa3" not in contenders:

@@ -9,6 +9,7 @@ import torch
 import onepass
 import onepass.torch
 import onepass.transformers
+from bench.devices import add_device_option
 from bench.overheads import CALLS, host_race
 from onepass.compat import flash_attn, flash_attn_3, vllm_flash_attn
 from onepass.vllm._layer import Layer, Step
@@ -84,10 +85,8 @@ def _paged(tokens: int) -> Calls:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.drop_ins", description=__doc__)
-    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    add_device_option(parser)
     device = parser.parse_args(arguments).device
-    if device == "cuda" and not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU: try --device cpu")
     for make in (_dense, _packed, _cached, _paged):
         with torch.inference_mode():
             with torch.device(device):

@@ -8,6 +8,7 @@ import torch
 
 import onepass
 from bench.capture import capture, load
+from bench.devices import add_device_option
 from bench.inputs import Inputs
 from bench.narrow import per_tensor_float8, through_per_tensor_float8
 from bench.reference import plain_attention
@@ -68,7 +69,7 @@ def main() -> None:
     add = parser.add_argument
     add("file", type=Path, nargs="?", help="from `python -m bench.capture`; default: capture anew")
     add("--tokens", type=int, default=4096, help="of the random inputs (default: %(default)s)")
-    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add_device_option(parser)
     arguments = parser.parse_args()
     layers = load(arguments.file) if arguments.file else capture(one_group=True)
     errors = {f"{len(layers)} real layers": [errors_of(x, True, arguments.device) for x in layers]}

@@ -17,6 +17,7 @@ import transformers
 from torch import Tensor
 
 import onepass.transformers
+from bench.devices import add_device_option
 
 # Each family's peer is SDPA where that computes the same: it has no sinks and no softcap.
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -78,15 +79,13 @@ def _rates(model: Any, tokens: Tensor, mask: Tensor) -> tuple[float, float]:
 @torch.inference_mode()
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.models", description=__doc__)
-    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    add_device_option(parser, cpu_sizes="--tokens 64 --width 64")
     sizes = {"tokens": 2048, "layers": 4, "width": 1024, "rounds": 5}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     given = parser.parse_args(arguments)
     if min(getattr(given, name) for name in sizes) < 1:
         parser.error("every size must be at least 1")
-    if given.device == "cuda" and not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU: try --device cpu --tokens 64 --width 64")
 
     onepass.transformers.register()
     torch.manual_seed(0)

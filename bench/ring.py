@@ -13,6 +13,7 @@ from torch import Tensor
 import onepass
 from bench import timing
 from bench.contenders import Call
+from bench.devices import add_device_option
 from bench.inputs import Inputs
 from bench.reference import Expected, plain_attention
 from onepass.distributed import _ring
@@ -49,7 +50,7 @@ def fault(out: Tensor, whole: Inputs, positions: Tensor) -> str | None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.ring", description=__doc__)
-    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    add_device_option(parser, cpu_sizes="--tokens 2048")
     sizes = {"tokens": 256 * 1024, "ranks": 8, "heads": 32, "kv-heads": 8, "dim": 128, "rounds": 3}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
@@ -66,8 +67,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("0 <= --rank < --ranks <= --tokens must hold")
     if given.heads % given.kv_heads:
         parser.error("--kv-heads must divide --heads")
-    if given.device == "cuda" and not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU: try --device cpu --tokens 2048")
 
     torch.manual_seed(0)
     q, k, v = (

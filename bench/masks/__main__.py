@@ -11,8 +11,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-import torch
-
+from bench.devices import add_device_option
 from bench.masks.contenders import compile_kernels, measure_passes
 from bench.masks.workloads import MaskWorkload, standard
 from bench.report import new_report
@@ -26,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--group", nargs="+", choices=["sparse", "dense", "other"], help="only these groups")
     add("--no-peers", action="store_true", help="time onepass alone")
     add("--forward", action="store_true", help="leave out the backward pass")
-    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add_device_option(parser)
     add("--shrink", type=int, default=1, metavar="N", help="divide the tokens, as a CPU needs")
     add("--json", type=Path, metavar="FILE", help="also write JSON")
     return parser
@@ -48,8 +47,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     if arguments.shrink < 1:
         parser.error("--shrink must be at least 1")
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda: PyTorch sees no CUDA device")
     chosen = [
         replace(
             workload,

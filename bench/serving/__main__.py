@@ -13,6 +13,7 @@ import torch
 
 import onepass
 from bench.contenders import INVARIANT, OURS, Contender, is_ours, load_peer, ours
+from bench.devices import add_device_option, warm_current_gpu
 from bench.report import aligned, number
 from bench.serving.engine import Engine
 from bench.serving.model import PAGE, SHAPES, Model, Shape
@@ -69,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--model", choices=SHAPES, default="llama-3-8b", help="the shape")
-    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add_device_option(parser)
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="whose attention")
     add("--rate", nargs="+", type=amount, default=[1.0], help="arrivals a second; a run for each")
     add("--requests", type=count, default=100, help="how many arrive, without --steady")
@@ -102,14 +103,13 @@ def _contender(name: str) -> Contender:
 
 def _compile_kernels(shape: Shape, names: Sequence[str]) -> None:
     """A kernel that was first needed in mid-run would hold up every request for a second."""
-    (cuda,) = (backend for backend in onepass.backends() if backend.name == "cuda")
     sizes = (onepass.DType.bfloat16, shape.head_dim, shape.head_dim)
     layers = [
         onepass.LayerKind(*sizes, paged=True, batch_invariant=name == INVARIANT)
         for name in names
         if is_ours(name)
     ]
-    onepass.warm(cuda.devices[torch.cuda.current_device()].architecture, layers)
+    warm_current_gpu(layers)
 
 
 def _rehearse(engine: Engine, traffic: Traffic, step_tokens: int) -> None:
@@ -126,8 +126,6 @@ def _rehearse(engine: Engine, traffic: Traffic, step_tokens: int) -> None:
 
 def run(arguments: argparse.Namespace) -> Results:
     device, shape = arguments.device, SHAPES[arguments.model]
-    if device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device cuda: PyTorch sees no CUDA device")
     if arguments.steady and arguments.in_flight > arguments.seats:
         raise ValueError(f"--in-flight must be at most --seats ({arguments.seats})")
     if arguments.step_tokens < arguments.seats:

@@ -15,6 +15,7 @@ import torch
 import onepass
 from bench import backward, timing
 from bench.contenders import OURS, PEERS, Contender, is_ours, load_peer, ours
+from bench.devices import add_device_option, warm_current_gpu
 from bench.ggml import Ggml
 from bench.reference import SampledCheck
 from bench.report import Report, aligned, new_report, number
@@ -36,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--rows", nargs="+", type=int, metavar="N", help="instead, the rows with these numbers")
     add("--seed", type=int, default=0)
     add("--seconds", type=float, default=float("inf"), help="start no row after this long")
-    add("--device", choices=list(PEERS), default="cuda" if torch.cuda.is_available() else "cpu")
+    add_device_option(parser)
     add("--peers", nargs="*", choices=PEERS["cuda"] + PEERS["cpu"], help="default: all installed")
     add("--ggml", nargs=2, type=Path, metavar=("LIBGGML", "PLUGIN"), help="also ggml, on the CPU")
     add("--drop-ins", nargs="*", choices=list(DROP_INS), default=list(DROP_INS), metavar="NAME")
@@ -49,13 +50,13 @@ def _load_peers(arguments: argparse.Namespace, report: Report) -> dict[str, Cont
     peers = report.installed(names, load_peer)
     if arguments.device == "cpu" and "sdpa" in peers:
         peers["folded sdpa"] = folded_sdpa
-    if arguments.device == "cpu" and arguments.ggml:
+    if arguments.ggml:
         library, plugin = arguments.ggml
         peers["ggml"] = partial(stock_ggml, Ggml(library, plugin, torch.get_num_threads()))
     return peers
 
 
-def warm_kernels(chosen: Sequence[Workload], architecture: str) -> None:
+def warm_kernels(chosen: Sequence[Workload]) -> None:
     """On all cores at once. The rows would compile them one by one."""
     layers = [
         onepass.LayerKind(
@@ -64,7 +65,7 @@ def warm_kernels(chosen: Sequence[Workload], architecture: str) -> None:
         )
         for each in chosen
     ]  # fmt: skip
-    onepass.warm(architecture, layers)
+    warm_current_gpu(layers)
 
 
 def _can_state(drop_in: Contender, workload: Workload) -> bool:
@@ -131,8 +132,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
     device = arguments.device
-    if device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda: PyTorch sees no CUDA device")
+    if arguments.ggml and device != "cpu":
+        parser.error("--ggml needs --device cpu")
     numbers = arguments.rows or range(arguments.count)
     chosen = [draw(SCOPES[device], arguments.seed, each) for each in numbers]
     report = new_report(device)
@@ -141,8 +142,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with ExitStack() as stack:
         file = arguments.json and stack.enter_context(arguments.json.open("w"))
         if device == "cuda":
-            cuda = next(backend for backend in onepass.backends() if backend.name == "cuda")
-            warm_kernels(chosen, cuda.devices[torch.cuda.current_device()].architecture)
+            warm_kernels(chosen)
         deadline = time.monotonic() + arguments.seconds
         for workload in chosen:
             if time.monotonic() >= deadline:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from bench import capture, workloads
 from bench.__main__ import main
@@ -96,6 +97,19 @@ def test_a_whole_run(device, tiny, tmp_path, capsys):
 def test_a_filter_that_matches_nothing_is_refused(capsys):
     assert main(["--name", "llama*", "--group", "mla"]) == 2
     assert "no workload named llama* in the group mla" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("option", ["--real", "--batch-invariant", "--quantize"])
+def test_what_the_backward_pass_lacks_is_refused(option, capsys):
+    assert main(["--backward", option]) == 2
+    assert option in capsys.readouterr().err
+
+
+def test_a_missing_gpu_is_named(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit):
+        main(["--device", "cuda"])
+    assert "PyTorch sees no GPU" in capsys.readouterr().err
 
 
 def test_a_wrong_result_is_not_timed(tiny):

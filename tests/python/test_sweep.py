@@ -62,6 +62,13 @@ def test_a_wrong_drop_in_fails_the_run(monkeypatch, capsys):
     assert "FAILED: as fa2 on 0: prompt" in capsys.readouterr().out
 
 
+def test_ggml_is_refused_on_a_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with pytest.raises(SystemExit):
+        sweep.main(["--ggml", "libggml.so", "plugin.so"])
+    assert "--ggml needs --device cpu" in capsys.readouterr().err
+
+
 def test_no_row_starts_after_the_time_limit(capsys):
     assert sweep.main(["--count", "3", "--device", "cpu", "--seconds", "0"]) == 0
     assert "out of time after 0 of 3 rows" in capsys.readouterr().out
