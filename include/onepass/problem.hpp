@@ -25,7 +25,7 @@ struct Mask {
 
   Pattern pattern;
   Function function;  ///< Returns whether `query` sees `key`.
-  /// What `make_mask_tiles` wrote for this pattern, function and lengths: int32
+  /// What `make_mask_tiles` wrote on this device for this pattern, function and lengths: int32
   /// (`mask_tile_words(problem)`), dense, at a multiple of 16 bytes. Without it, each call works
   /// the same out in its workspace.
   std::optional<Tensor> tiles;
@@ -119,7 +119,7 @@ struct Problem {
   /// its prompt was cut into calls. Keys are not split, so small batches decode more slowly.
   bool batch_invariant = false;
   /// The fast mode, which is lossy: prompts in 16 bits are quantised to 8 in the workspace, and
-  /// multiplied as such. Sequences with few queries stay exact. Only Hopper has it.
+  /// multiplied as such. Sequences that decode stay exact. Only Hopper has it.
   bool quantize = false;
   /// A hint that saves a launch: no packed sequence has more query rows. 0: unknown. A wrong hint
   /// costs only time.
