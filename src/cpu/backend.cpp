@@ -29,9 +29,11 @@ Planner plan(const Call& call, int threads) {
   const Offset enough_items = Offset{2} * threads;
   int heads = lesser<int>(call.batch.group, kSlabRows);
   while (call.batch.group % heads != 0) --heads;
+  // A lone slab stays in a nearer cache, and a few keys are not worth sharing.
+  const int slabs = call.batch.keys.tokens <= kFewKeys ? 1 : kMaxSlabs;
   Planner planner{.batch = call.batch,
                   .visibility = call.visibility,
-                  .tile = {.heads = heads, .slab_tokens = kSlabRows / heads, .slabs = kMaxSlabs},
+                  .tile = {.heads = heads, .slab_tokens = kSlabRows / heads, .slabs = slabs},
                   .section_items = 4 * threads};
   while (planner.tile.slabs > 1 && count_items(planner) < enough_items) {
     planner.tile.slabs = planner.tile.slabs / 2;

@@ -15,6 +15,8 @@ constexpr int kBlockKeys = 64;  ///< The most keys that they are multiplied by a
 constexpr int kMaxSlabs = 8;    ///< Slabs that share each widened block of K and V.
 /// So few rows of one KV head do too little arithmetic to hide the reading of its keys.
 constexpr int kMemoryBoundRows = 8;
+/// With so few keys a row costs little more than moving it, so it is moved as little as can be.
+constexpr int kFewKeys = 8;
 
 /// Room for one thread's tile. Its contents mean nothing between tiles.
 struct alignas(64) Scratch {

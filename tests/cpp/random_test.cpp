@@ -60,6 +60,16 @@ TEST(RandomProblems, PassWithSharpFloat32ScoresAndWithMasksOverNoKeys) {
   }
 }
 
+/// In each, a few large scores decide a row, and plain attention happens to round them well.
+TEST(RandomProblems, PassWhereFloat32CannotHoldTheScores) {
+  for (const Backend* backend : cpu::supported_backends()) {
+    for (const int seed : {4319, 24344, 41534, 42059, 64564, 74219}) {
+      const CheckResult result = run(random_problem(seed).name, *backend, {});
+      EXPECT_EQ(result.verdict, Verdict::kPassed) << seed << ": " << result.detail;
+    }
+  }
+}
+
 TEST(RandomProblems, ReachEveryFeature) {
   using Has = std::function<bool(const Case&)>;
   const auto cache_of = [](DType dtype) {

@@ -34,6 +34,10 @@ constexpr RowIndex kNoRow{.entry = -1};
 /// The rows of q, k, v or out.
 class Rows {
  public:
+  /// How many rows early one is asked for. Those of a head lie too far apart for the processor to
+  /// foresee them.
+  static constexpr int kAhead = 8;
+
   Rows(const HeadsView& view, DType dtype, int dims, const HeadsView& scales = {})
       : view_(view), scales_(scales), dtype_(dtype), dims_(dims) {}
 
@@ -73,18 +77,14 @@ class Rows {
     }
   }
 
-  /// Starts a row of floats on its way into the cache.
-  [[gnu::always_inline]] void expect(RowIndex row) const {
-    const Offset bytes = bytes_of(dtype_);
-    prefetch_row(address(view_, row, bytes), dims_ * bytes);
-  }
-
-  /// Writes `from * factor`. The same numbers give the same bits, be they floats or doubles.
+  /// Writes row `i` of `from` times `factors[i]`. The same numbers give the same bits, be they
+  /// floats or doubles.
   template <typename Real>
-  void write(RowIndex row, const Real* from, float factor) const {
-    if (dtype_ == DType::kFloat32) return write_as<DType::kFloat32>(row, from, factor);
-    if (dtype_ == DType::kFloat16) return write_as<DType::kFloat16>(row, from, factor);
-    write_as<DType::kBFloat16>(row, from, factor);
+  void write(std::span<const RowIndex> rows, const Real* from, Offset pitch,
+             const float* factors) const {
+    if (dtype_ == DType::kFloat32) return write_as<DType::kFloat32>(rows, from, pitch, factors);
+    if (dtype_ == DType::kFloat16) return write_as<DType::kFloat16>(rows, from, pitch, factors);
+    write_as<DType::kBFloat16>(rows, from, pitch, factors);
   }
 
  private:
@@ -185,19 +185,28 @@ class Rows {
   }
 
   template <DType Type, typename Real>
-  void write_as(RowIndex index, const Real* from, float factor) const {
+  void write_as(std::span<const RowIndex> rows, const Real* from, Offset pitch,
+                const float* factors) const {
     constexpr Offset kBytes = bytes_of(Type);
-    std::byte* row = address(view_, index, kBytes);
+    const HeadsView view = view_;  // A copy, which the compiler knows that no store changes.
     const Offset dims = dims_;
-    if (view_.dim_stride != 1 || dims < kLanes) {
-      for (Offset dim = 0; dim < dims; ++dim) {
-        write_float(row, Type, dim * view_.dim_stride, static_cast<float>(from[dim] * factor));
+    const Offset last = dims - kLanes;
+    for (std::size_t i = 0; i < rows.size(); ++i, from += pitch) {
+      std::byte* row = address(view, rows[i], kBytes);
+      const float factor = factors[i];
+      if (view.dim_stride != 1 || last < 0) {
+        for (Offset dim = 0; dim < dims; ++dim) {
+          write_float(row, Type, dim * view.dim_stride, static_cast<float>(from[dim] * factor));
+        }
+        continue;
       }
-      return;
-    }
-    for (Offset next = 0; next < dims; next += kLanes) {
-      const Offset dim = lesser(next, dims - kLanes);
-      store_narrowed<Type>(row + dim * kBytes, scaled(from + dim, factor));
+      if (i + kAhead < rows.size()) {
+        prefetch_row(address(view, rows[i + kAhead], kBytes), dims * kBytes);
+      }
+      for (Offset dim = 0; dim < last; dim += kLanes) {
+        store_narrowed<Type>(row + dim * kBytes, scaled(from + dim, factor));
+      }
+      store_narrowed<Type>(row + last * kBytes, scaled(from + last, factor));
     }
   }
 

@@ -34,7 +34,8 @@ class SequenceRows {
 
   template <typename Real>
   void write(int token, int head, const Real* from, float factor) const {
-    rows_.write(index_of(token, head), from, factor);
+    const RowIndex row = index_of(token, head);
+    rows_.write({&row, 1}, from, /*pitch=*/0, &factor);
   }
 
  private:

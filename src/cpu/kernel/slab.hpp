@@ -7,10 +7,12 @@
 #include <cstdint>
 #include <limits>
 #include <span>
+#include <utility>
 
 #include "core/call.hpp"
 #include "cpu/kernel.hpp"
 #include "cpu/kernel/decode_products.hpp"
+#include "cpu/kernel/float64_products.hpp"
 #include "cpu/kernel/products.hpp"
 #include "cpu/kernel/rows.hpp"
 #include "cpu/kernel/softmax.hpp"
@@ -63,6 +65,13 @@ class Slab {
     mask_.start(call, rows.first(tile.keys.empty() ? 0 : rows_));
     if (mask_.rows() == 0) return;
     is_narrow_ = tile.is_decoding && rows_ <= kMaxDecodingRows;
+    // Where a row's bits must not depend on its sequence's lengths, neither may these choices.
+    const Sequence& sequence = *rows[0].sequence;
+    const bool has_few_keys = round_up(sequence.keys.length, kDepthStep) <= kFewKeys;
+    const bool has_few_rows = Offset{sequence.queries.length} * call.batch.group <= kSlabRows;
+    is_transposed_ = call.batch_invariant || !(is_narrow() || has_few_keys);
+    // A long prompt is spared the cost: among so many rows, plain attention errs more somewhere.
+    refines_ = call.dtype == DType::kFloat32 && (call.batch_invariant || has_few_rows);
     softmax_.start(call, mask_, is_narrow_);
     load_queries(block.k);
   }
@@ -76,13 +85,23 @@ class Slab {
   /// Too few rows to fill a vector, so the product with K spreads the dims over the lanes instead.
   [[nodiscard]] bool is_narrow() const { return kWordValues == 1 && is_narrow_; }
 
+  /// Its products take keys in multiples of this.
+  [[nodiscard]] int key_step() const {
+    return is_narrow() ? softmax_.keys_per_vector() : kDepthStep;
+  }
+
   /// Attends to the block that it last looked at.
   void attend(KeyBlock& block) {
     if (mask_.seen_by_any() == 0) return;
-    const Range keys =
-        hull_of(mask_.seen_by_any(), greater(kDepthStep, softmax_.keys_per_vector()));
+    const Range keys = hull_of(mask_.seen_by_any(), key_step());
     multiply_keys(block, keys);
-    softmax_.exponentiate(block.scores, keys);
+    const Float64Products products{.narrow_keys = is_narrow() ? &block.k_rows : nullptr,
+                                   .keys = block.k,
+                                   .queries = queries_,
+                                   .row_stride = is_transposed_ ? 1 : key_width_,
+                                   .dim_stride = is_transposed_ ? softmax_.width() : 1,
+                                   .dims = key_width_};
+    softmax_.exponentiate(block.scores, keys, refines_ ? &products : nullptr);
     if (!is_settled_) correct_partial();
     multiply_values(block, keys);
     is_settled_ = false;
@@ -91,8 +110,9 @@ class Slab {
   /// Moves the float32 sums into the float64 totals.
   void settle() {
     for (int row = 0; !is_settled_ && row < rows_; ++row) {
-      add_to_total(row, softmax_.peak(row), softmax_.take_sum(row), partial_ + row * value_width_);
+      add_to_total(row, softmax_.peak(row), softmax_.sum(row), partial_ + row * value_width_);
     }
+    if (!is_settled_) softmax_.clear_sums();
     is_settled_ = has_totals_ = true;
   }
 
@@ -111,22 +131,16 @@ class Slab {
   void finish(const Partials& partials) {
     if (has_totals_ || !partials.empty()) settle();
     for (int row = 0; !partials.empty() && row < rows_; ++row) merge(partials, row);
-    const Rows out(call_->out, call_->dtype, call_->value_dim);
-    const auto count = static_cast<int>(all_rows_.size());
-    for (int row = 0; row < count; ++row) {
-      if (row + kRowsAhead < count) out.expect(indices_[row + kRowsAhead]);
-      // Sums that were never settled would become the totals unchanged.
-      if (is_settled_ || row >= rows_) {
-        write(out, row, total_peak_[row], total_sum_[row], total_ + row * value_width_);
-      } else {
-        write(out, row, softmax_.peak(row), softmax_.take_sum(row), partial_ + row * value_width_);
-      }
+    // Sums that were never settled would become the totals unchanged.
+    if (is_settled_) return write(total_);
+    for (int row = 0; row < rows_; ++row) {
+      total_peak_[row] = softmax_.peak(row);
+      total_sum_[row] = softmax_.sum(row);
     }
+    write(partial_);
   }
 
  private:
-  /// Rows of one head lie too far apart for the processor to foresee them.
-  static constexpr int kRowsAhead = 8;
   static constexpr double kNoSink = -std::numeric_limits<double>::infinity();
 
   static bool is_padding(const QueryRow& row) { return row.token >= row.sequence->queries.length; }
@@ -149,7 +163,7 @@ class Slab {
   /// A vector's worth of rows at a time, so that `spare` stays in the first-level cache.
   void load_queries(Matrix spare) {
     const int width = softmax_.width();
-    if (is_narrow()) return read_queries({.end = width}, {queries_, key_width_});
+    if (!is_transposed_) return read_queries({.end = width}, {queries_, key_width_});
     for (int first = 0; first < width; first += kLanes) {
       read_queries({first, first + kLanes}, spare);
       transpose(spare.data, spare.pitch, kLanes, key_width_ / kWordValues, queries_ + first, width);
@@ -163,7 +177,7 @@ class Slab {
     const Scales& scales = call_->scales;
     const std::span<const RowIndex> rest(indices_ + rows.begin, indices_ + rows_);
     const int count = lesser(rows.end, rows_) - rows.begin;
-    q.read(rest.first(count), to, rest.subspan(lesser(kRowsAhead, count)));
+    q.read(rest.first(count), to, rest.subspan(lesser(Rows::kAhead, count)));
     if (call_->qv.data != nullptr) {
       const Rows qv(call_->qv, call_->dtype, call_->value_dim);
       qv.read(rest.first(count), {to.data + q.width() / kWordValues, to.pitch});
@@ -187,6 +201,7 @@ class Slab {
       return compute(KeyProduct{block.k_rows, keys, queries_, key_width_, block.scores}, width,
                      block.k_rows.dtype);
     }
+    if (!is_transposed_) return multiply_few_keys(block, keys);
     multiply({.a = block.k[keys.begin],
               .a_row_stride = block.k.pitch,
               .a_depth_stride = 1,
@@ -197,6 +212,23 @@ class Slab {
               .depth = words_for(call_->qv.data != nullptr ? key_width_ : call_->head_dim),
               .width = width,
               .is_fine = call_->dtype == DType::kFloat32});
+  }
+
+  void multiply_few_keys(KeyBlock& block, Range keys) const {
+    const Offset width = softmax_.width();
+    const Offset pitch = key_width_;
+    for (int row = 0; row < width; row += kLanes) {
+      for (int key = keys.begin; key < keys.end; ++key) {
+        Floats sums[kLanes] = {};
+        for (int word = 0; word < key_width_ / kWordValues; word += kLanes) {
+          const Floats k = load(block.k[key] + word);
+          const float* q = queries_ + row * pitch + word;
+#pragma GCC unroll 16
+          for (int i = 0; i < kLanes; ++i) sums[i] = multiply_add(sums[i], k, load(q + i * pitch));
+        }
+        store(block.scores + key * width + row, sum_each(sums));
+      }
+    }
   }
 
   void multiply_values(KeyBlock& block, Range keys) {
@@ -255,28 +287,39 @@ class Slab {
     }
   }
 
-  /// If `key_sum` is 0, the row saw no key, and `peak` and `values` mean nothing.
+  /// `values` are the rows' weighted sums of V, which the totals' peaks and sums belong to.
   template <typename Real>
-  void write(const Rows& out, int row, const Real& peak, double key_sum, const Real* values) const {
-    static constexpr Real kZeros[kMaxHeadDim] = {};
-    const RowIndex index = indices_[row];
-    const double sink = call_->scores.sinks ? call_->scores.sinks.at(0, index.head) : kNoSink;
-    double lse = sink;
-    if (key_sum == 0) {
-      out.write(index, kZeros, 0);
-    } else {
-      const double top = greater(double{peak}, sink);
-      const double key_share = relative_weight(peak, top);
-      const double sum = key_sum * key_share + relative_weight(sink, top);
-      const double scale = descale(call_->scales.v_descale, row) * call_->dropout.scale;
-      out.write(index, values, static_cast<float>(key_share / sum * scale));
-      if (call_->lse.data != nullptr) lse = top + std::log(sum);
+  void write(Real* values) {
+    const std::span<const RowIndex> indices(indices_, all_rows_.size());
+    float factors[kSlabRows];
+    for (int row = 0; row < std::ssize(indices); ++row) {
+      factors[row] = conclude(row);
+      if (total_sum_[row] == 0) std::fill_n(values + row * value_width_, value_width_, Real{});
     }
-    if (call_->lse.data == nullptr) return;
-    *call_->lse.row<float>(index.entry, index.token, index.head) = static_cast<float>(lse);
+    Rows(call_->out, call_->dtype, call_->value_dim).write(indices, values, value_width_, factors);
   }
 
-  /// (dim, row), or (row, dim) if narrow.
+  /// Writes the row's LSE, and returns the factor that turns its weighted sum into its result.
+  [[nodiscard]] float conclude(int row) const {
+    const RowIndex index = indices_[row];
+    const PerHeadView& sinks = call_->scores.sinks;
+    double top = sinks ? sinks.at(0, index.head) : kNoSink;
+    double sum = 1;
+    double factor = 0;
+    if (total_sum_[row] != 0) {
+      const double sink = std::exchange(top, greater(total_peak_[row], top));
+      const double key_share = sinks ? relative_weight(total_peak_[row], top) : 1;
+      sum = total_sum_[row] * key_share + (sinks ? relative_weight(sink, top) : 0);
+      factor = key_share / sum * (descale(call_->scales.v_descale, row) * call_->dropout.scale);
+    }
+    if (call_->lse.data != nullptr) {
+      *call_->lse.row<float>(index.entry, index.token, index.head) =
+          static_cast<float>(top + std::log(sum));
+    }
+    return static_cast<float>(factor);
+  }
+
+  /// (dim, row) if transposed, or else (row, dim).
   alignas(64) float queries_[kSlabRows * kMaxProductWidth];
   float partial_[kSlabRows * kMaxHeadDim];  ///< (row, dim): weights · V over the unsettled blocks.
   double total_[kSlabRows * kMaxHeadDim];   ///< The same over the settled ones.
@@ -295,6 +338,8 @@ class Slab {
   bool is_settled_;
   bool has_totals_;
   bool is_narrow_;
+  bool is_transposed_;
+  bool refines_;
 };
 
 }  // namespace onepass::cpu::ONEPASS_ISA

@@ -79,11 +79,15 @@ class TileLoop {
 
   /// Keys that no row sees become zeros, since a weight of 0 would not hide an Inf or a NaN.
   void load(int first, KeySet seen) {
-    const Range keys = hull_of(seen, kLineValues);
+    const bool is_narrow = slabs_[0].is_narrow();  // It is then the only slab with work.
+    const Range keys = hull_of(seen, slabs_[0].key_step());
     // This block's places, and then the next one's.
     const Range known{keys_from(first).begin, keys_from(first + block_keys_).end};
     locate(known, places_ + (known.begin - first));
-    std::fill(places_ + (known.end - first), places_ + Offset{2} * block_keys_, kNoRow);
+    for (const int start : {0, block_keys_}) {
+      for (int i = greater(known.end - first, start); i < start + keys.end; ++i)
+        places_[i] = kNoRow;
+    }
     const KeySet located = key_set({first, keys_from(first).end}, first);
     for (KeySet hidden = ~seen & located; hidden != 0; hidden &= hidden - 1) {
       places_[std::countr_zero(hidden)] = kNoRow;
@@ -92,7 +96,6 @@ class TileLoop {
     const std::span<const RowIndex> upcoming(places_ + block_keys_, block_keys_);
 
     const bool is_latent = call_.qv.data != nullptr;
-    const bool is_narrow = slabs_[0].is_narrow();  // It is then the only slab with work.
     if (is_narrow && !is_latent && k_.can_locate()) {
       k_.locate(places_, keys, block_.k_rows);
     } else {

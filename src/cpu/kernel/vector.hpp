@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -146,7 +147,7 @@ struct Exp2Parts {
   Floats excess;
 };
 
-/// Requires x <= 0, or NaN. Below the normal floats, `power` is 0.
+/// Requires x <= 2, or NaN. Below the normal floats, `power` is 0.
 template <std::size_t Terms>
 [[gnu::always_inline]] inline Exp2Parts exp2_parts(Floats x,
                                                    const std::array<float, Terms>& series) {
@@ -162,11 +163,13 @@ template <std::size_t Terms>
           .excess = sum * fraction};
 }
 
-/// Requires x <= 0, or NaN.
+/// Requires x <= 1, or NaN.
 inline Floats exp(Floats x) {
   const auto [power, excess] = exp2_parts(x * std::numbers::log2e_v<float>, kExp2Fit);
   return power * excess + power;
 }
+
+inline double tanh(double x) { return std::tanh(x); }
 
 inline Floats tanh(Floats x) {
   constexpr std::array kSeries = exp2_taylor_series();
