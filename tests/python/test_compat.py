@@ -167,6 +167,37 @@ def test_cache_entries_and_left_padding(device, module):
         module.flash_attn_with_kvcache(q, k, v, k[:2, :1], v[:2, :1])
 
 
+@pytest.mark.parametrize("module", [flash_attn, flash_attn_3])
+@pytest.mark.parametrize(("length", "new"), [(41, 0), (-1, 0), (39, 2)])
+def test_a_whole_number_past_the_cache_is_refused_on_every_device(device, module, length, new):
+    q, k, v = qkv(device, (2, 2), (2, 40))
+    before, keys = k.clone(), (k[:, :new] + 1, v[:, :new]) if new else ()
+    with pytest.raises(ValueError, match=rf"cache_seqlens \({length}\) .* {new} new .* 40"):
+        module.flash_attn_with_kvcache(q, k, v, *keys, cache_seqlens=length)
+    assert torch.equal(k, before)
+
+
+@pytest.mark.parametrize("trained", range(4))
+def test_a_call_over_a_cache_is_outside_autograd(device, trained):
+    q, k, v, slopes = tensors = (*qkv(device, (2, 1), (2, 40)), torch.rand(4, device=device))
+    tensors[trained].requires_grad_()
+    out = flash_attn.flash_attn_with_kvcache(q, k, v, alibi_slopes=slopes)
+    assert not out.requires_grad
+    assert_accurate(out, q, k, v, alibi_slopes=slopes)
+
+
+def test_one_split_gives_a_last_query_the_bits_of_its_prompt(device):
+    q, k, v = qkv(device, (1500,))
+    outs = [
+        passes._flash_attn_varlen_forward(
+            q[-count:], k, v, starts([count], device), starts([1500], device), count, 1500, 0.0,
+            0.1, True, num_splits=1,
+        )[0][-1]
+        for count in (1, 100)
+    ]  # fmt: skip
+    assert torch.equal(*outs)
+
+
 def test_appending_float8(device):
     q, k, v = (x.to(torch.float8_e4m3fn) for x in qkv(device, (2, 3)))
     caches = [torch.zeros(2, 16, 2, 64, device=device).to(k.dtype) for _ in "kv"]

@@ -26,9 +26,16 @@ def window_of(window_size: WindowSize | None) -> Any:
 _attention_under_no_grad = torch.no_grad()(onepass.attention)
 
 
-def inference() -> Callable[..., Any]:
-    """`onepass.attention` outside autograd, where FlashAttention's calls over a cache are."""
-    return _attention_under_no_grad if is_grad_enabled() else onepass.attention
+def inference(*floats: Tensor | None) -> Callable[..., Any]:
+    """`onepass.attention` outside autograd, where FlashAttention's calls over a cache are.
+
+    `floats` are the call's tensors that could require grad. Looking is cheaper than `no_grad`.
+    """
+    if is_grad_enabled():
+        for tensor in floats:
+            if tensor is not None and tensor.requires_grad:
+                return _attention_under_no_grad
+    return onepass.attention
 
 
 class _ForwardOnly(torch.autograd.Function):
@@ -75,18 +82,25 @@ def version_2_lse(lse: Tensor) -> Tensor:
 
 
 def cache_in_use(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, cache_seqlens: int | Tensor | None,
-    cache_batch_idx: Tensor | None, page_table: Tensor | None, cu_seqlens_q: Tensor | None = None,
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None,
+    cache_seqlens: int | Tensor | None, cache_batch_idx: Tensor | None, page_table: Tensor | None,
+    cu_seqlens_q: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The caches less any spare entries, and their lengths as a tensor."""
     is_in_order = page_table is None and cache_batch_idx is None
     if not is_in_order and isinstance(cache_seqlens, Tensor):
         return k_cache, v_cache, cache_seqlens
     batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
-    if cache_seqlens is None:
-        cache_seqlens = k_cache.shape[1] * (1 if page_table is None else page_table.shape[1])
     if not isinstance(cache_seqlens, Tensor):
-        cache_seqlens = torch.full((batch,), cache_seqlens, dtype=torch.int32, device=q.device)
+        capacity = k_cache.shape[1] * (1 if page_table is None else page_table.shape[1])
+        length = capacity if cache_seqlens is None else cache_seqlens
+        new = k.shape[1] if k is not None and k.ndim == 4 else 0
+        if not 0 <= length <= capacity - new:  # Once it is on a GPU, it can only be clamped.
+            raise ValueError(
+                f"cache_seqlens ({length}) must be at least 0 and leave room for {new} new tokens "
+                f"in the cache's {capacity}"
+            )
+        cache_seqlens = torch.full((batch,), length, dtype=torch.int32, device=q.device)
     if is_in_order and k_cache.shape[0] > batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     return k_cache, v_cache, cache_seqlens

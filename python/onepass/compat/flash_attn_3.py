@@ -105,7 +105,7 @@ def flash_attn_with_kvcache(
     q_descale, k_descale, v_descale = descales(q, k_cache, q_descale, k_descale, v_descale)
     has_new_keys = appends(k, v, cache_seqlens, rotary_cos, rotary_sin)
     k_cache, v_cache, seqused_k = cache_in_use(
-        q, k_cache, v_cache, cache_seqlens, cache_batch_idx, page_table, cu_seqlens_q
+        q, k_cache, v_cache, k, cache_seqlens, cache_batch_idx, page_table, cu_seqlens_q
     )
     if has_new_keys:
         turns = rotary_cos is not None
@@ -116,7 +116,7 @@ def flash_attn_with_kvcache(
             cu_seqlens_q=cu_seqlens_q if turns else None, page_table=page_table,
             batch_indices=cache_batch_idx, k_descale=k_descale, v_descale=v_descale,
         )  # fmt: skip
-    result = inference()(
+    result = inference(q, k_cache, v_cache, qv, q_descale, k_descale, v_descale)(
         q, k_cache, v_cache, qv=qv, cu_seqlens_q=cu_seqlens_q, seqused_k=seqused_k,
         page_table=page_table, batch_indices=cache_batch_idx, left_padding=cache_leftpad,
         max_seqlen_q=max_seqlen_q, return_lse=return_softmax_lse, scale=softmax_scale,

@@ -51,7 +51,7 @@ def flash_attn_varlen_func(
         softmax_scale = q.shape[-1] ** -0.5  # Unlike onepass's default, it leaves out q_v.
     cu_seqlens_k, seqused_k = key_lengths(cu_seqlens_k, seqused_k, block_table)
     q_descale, k_descale, v_descale = descales(q, k, q_descale, k_descale, v_descale)
-    result = inference()(
+    result = inference(q, k, v, q_v, out, alibi_slopes, s_aux, q_descale, k_descale, v_descale)(
         q, k, v, qv=q_v, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q,
         alibi_slopes=alibi_slopes, sinks=s_aux, cp_world_size=cp_world_size, cp_rank=cp_rank,
         total_seqused_k=cp_tot_seqused_k, out=out, return_lse=return_softmax_lse,

@@ -1,7 +1,7 @@
 """FlashAttention-2's functions.
 
-`deterministic`, `zero_tensors`, `num_splits` and `max_seqlen_k` have nothing to do here:
-onepass is always deterministic, writes every row, and plans its own work.
+`deterministic`, `zero_tensors`, `max_seqlen_k` and most uses of `num_splits` have nothing to do
+here: onepass is always deterministic, writes every row, and plans its own work.
 """
 
 from typing import Any
@@ -134,7 +134,7 @@ def flash_attn_with_kvcache(
 ) -> Any:  # fmt: skip
     has_new_keys = appends(k, v, cache_seqlens, rotary_cos, rotary_sin)
     k_cache, v_cache, seqused_k = cache_in_use(
-        q, k_cache, v_cache, cache_seqlens, cache_batch_idx, block_table
+        q, k_cache, v_cache, k, cache_seqlens, cache_batch_idx, block_table
     )
     if has_new_keys:
         seqused_k, q = append(
@@ -142,7 +142,7 @@ def flash_attn_with_kvcache(
             rotary_interleaved=rotary_interleaved, page_table=block_table,
             batch_indices=cache_batch_idx,
         )  # fmt: skip
-    result = inference()(
+    result = inference(q, k_cache, v_cache, alibi_slopes)(
         q, k_cache, v_cache, seqused_k=seqused_k, page_table=block_table,
         batch_indices=cache_batch_idx, left_padding=cache_leftpad, scale=softmax_scale,
         causal=bool(causal), window=window_of(window_size), softcap=softcap,
@@ -224,6 +224,7 @@ def _flash_attn_varlen_forward(
         q, k, v, return_softmax, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=starts_k,
         seqused_k=seqused_k, page_table=block_table, max_seqlen_q=max_seqlen_q,
         left_padding=leftpad_k, **options,
+        batch_invariant=num_splits == 1,  # That is what this function has the argument for.
     )  # fmt: skip
 
 
