@@ -219,6 +219,9 @@ void add_dropout(Cases& cases) {
     add(cases, concat("dropout/of_", rate), small(), {.dropout = rate});
   }
   add(cases, "dropout/float16", plain(128, kFloat16), tenth.second);
+  Case peaked = plain(128, kFloat16);
+  peaked.scale = 1;  // Many rows then keep only probabilities that float16 cannot hold.
+  add(cases, "dropout/float16_tiny_weights", peaked, {.dropout = 0.9F});
   for (const int size : {64, 128, 256}) {
     add(cases, concat("together/head_", size), with_every_option(size),
         {.pattern = boolean("gqk"), .bias = bias(kBFloat16, "bhk"), .dropout = 0.2F});

@@ -194,6 +194,7 @@ class Forward {
       params.quantized = quantized_->scales;
     }
     fill_variant(params.variant, call_, tile_memory());
+    params.variant.dropout.scale /= config.kept_weight();
     if (config.bias_stages > 0) params.bias = encode_bias_map(call_, kSlabRows);
     gpu_.launch(kernel, {blocks, tiling.threads, tiling.shared_bytes, stream, leaves_margin_},
                 &params);

@@ -53,6 +53,18 @@ struct BackwardConfig {
     return is_sloped() && sums_dk && (sums_dv || bias_gradient);
   }
 
+  /// P is narrowed as a multiple of `2^-weight_bits()`. float16 would lose small probabilities
+  /// before dP, which is large under loss scaling, multiplies them. A caller's slope may be large
+  /// too.
+  [[nodiscard]] constexpr int weight_bits() const {
+    if (dtype != DType::kFloat16) return 0;
+    return score_function ? 4 : 10;
+  }
+
+  [[nodiscard]] constexpr float weight_unit() const {
+    return 1.0F / static_cast<float>(1 << weight_bits());
+  }
+
   /// The registers of a key warpgroup that hold matrices.
   [[nodiscard]] constexpr int tile_registers() const {
     return (sums_dk ? head_dim / 2 : 0) + (sums_dv ? value_dim / 2 : 0) +

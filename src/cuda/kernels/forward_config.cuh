@@ -54,6 +54,12 @@ struct ForwardConfig {
     return in_bytes() ? round_up(value_dim, 16) / 2 : value_dim;
   }
 
+  /// What dropout multiplies a kept probability by before it is narrowed. A row may keep only those
+  /// that float16 would lose, and they are then the whole result. The softmax's reach 256.
+  [[nodiscard]] constexpr float kept_weight() const {
+    return key_dtype == DType::kFloat16 ? 128 : 1;
+  }
+
   /// For dQ, the panels of dO follow those of Q in one tile.
   [[nodiscard]] constexpr int dout_column() const { return round_up(head_dim, kPanelColumns); }
   [[nodiscard]] constexpr int query_units() const {

@@ -4,13 +4,8 @@
 #include "cuda/kernels/backward_params.cuh"
 #include "cuda/kernels/common/ordered_sum.cuh"
 #include "cuda/kernels/common/store_rows.cuh"
-#include "cuda/kernels/common/variant.cuh"
 
 namespace onepass::cuda {
-
-inline float dv_scale(const BackwardParams& params) {
-  return kVariant.dropout ? params.variant.dropout.scale : 1;
-}
 
 /// Where the heads are divided into parts, each adds its rows to those of the earlier parts: the
 /// last in registers, and the others in memory. Only the last stores a result.

@@ -1,13 +1,11 @@
 // The LSE and the deltas of a backward step's queries.
 #pragma once
 
+#include "cuda/kernels/backward_config.cuh"
 #include "cuda/kernels/backward_params.cuh"
 #include "cuda/kernels/common/variant.cuh"
 
 namespace onepass::cuda {
-
-/// In nats. LSE is kept in bits unless a bias could make that overflow.
-constexpr float kLseUnit = kVariant.in_nats() ? 1 : kLn2;
 
 /// One number for each query of a step. Those that a thread needs for 16 queries are neighbours.
 template <int kQueries>
@@ -64,8 +62,9 @@ struct StatisticsRows {
   }
 };
 
-/// A step's LSE and deltas on their way to shared memory, dealt over a warp's lanes.
-template <int kQueries>
+/// A step's LSE and deltas on their way to shared memory, dealt over a warp's lanes. The
+/// deltas get there in `weight_unit()`s.
+template <BackwardConfig kConfig>
 class StepStatistics {
  public:
   StepStatistics(const BackwardParams& params, StatisticsRows rows, int queries) {
@@ -84,14 +83,21 @@ class StepStatistics {
       const int query = round * kWarpThreads + lane_index();
       if (kQueries < kWarpThreads && query >= kQueries) return;
       const bool is_blind = lse_[round] == -kInfinity;
-      slot.lse.set(query, is_blind ? kInfinity : lse_[round] * (1 / kLseUnit));
-      slot.deltas.set(query, is_blind ? 0 : deltas_[round]);  // Its dLSE may be NaN.
+      slot.lse.set(query, is_blind ? kInfinity : offset_for(lse_[round]));
+      // A blind query's dLSE may be NaN.
+      slot.deltas.set(query, is_blind ? 0 : deltas_[round] * kConfig.weight_unit());
     });
     sync_warp();
   }
 
  private:
+  static constexpr int kQueries = kConfig.query_rows;
   static constexpr int kRounds = ceil_div(kQueries, kWarpThreads);
+
+  /// What `weigh` subtracts from a score. It stays in nats where a bias could make bits overflow.
+  static float offset_for(float lse) {
+    return kVariant.in_nats() ? lse : lse * (1 / kLn2) - kConfig.weight_bits();
+  }
 
   float lse_[kRounds];
   float deltas_[kRounds];

@@ -218,9 +218,10 @@ class Draws {
     });
   }
 
-  void drop_from(Accumulator<kColumns>& probabilities) const {
+  void drop_from(Accumulator<kColumns>& probabilities, float kept_weight) const {
     for_each([&](int half, int slot, bool is_kept) {
-      if (!is_kept) probabilities.at(half, slot) = 0;
+      float& x = probabilities.at(half, slot);
+      x = is_kept ? x * kept_weight : 0;
     });
   }
 

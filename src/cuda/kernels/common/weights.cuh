@@ -44,7 +44,8 @@ class AlibiBias {
 };
 
 /// Turns `scores` into probabilities, or if the kernel needs only the weights of dS, into those:
-/// the probabilities times the scores' slopes. With `two_weights`, returns those of dS.
+/// the probabilities times the scores' slopes. With `two_weights`, returns those of dS. All
+/// count in `weight_unit()`s.
 template <BackwardConfig kConfig, int kQueries, typename Bias>
 Operand<kQueries> weigh(Accumulator<kQueries>& scores,
                         const typename PerQuery<kQueries>::Held& lses, const Bias& bias,
@@ -64,7 +65,7 @@ Operand<kQueries> weigh(Accumulator<kQueries>& scores,
       slope *= user_derivative(params.variant, place, nats);
       nats = user_score(params.variant, place, nats);
       if constexpr (kVariant.bias) nats += bias.at(place, half, slot);
-      exponent = (nats - lse) * (1 / kLn2);
+      exponent = (nats - lse) * (1 / kLn2) + kConfig.weight_bits();
     }
     x = power_of_two(kConfig.alibi ? exponent + alibi.at(half, slot) : exponent);
     if constexpr (kConfig.is_sloped() && kConfig.sums_dk) {
@@ -83,6 +84,12 @@ Operand<kQueries> weigh(Accumulator<kQueries>& scores,
   return narrow<kConfig.dtype>(sloped);
 }
 
+/// From a narrowed probability that dropout keeps to the weight that the forward pass gave V.
+template <BackwardConfig kConfig>
+float weight_scale(const BackwardParams& params) {
+  return (kVariant.dropout ? params.variant.dropout.scale : 1) * kConfig.weight_unit();
+}
+
 /// Turns `gradients` from dP into dS, and writes the bias's share. `factors` are dS's weights.
 template <BackwardConfig kConfig, int kQueries>
 void differentiate(Accumulator<kQueries>& gradients,
@@ -92,9 +99,7 @@ void differentiate(Accumulator<kQueries>& gradients,
                    const KeyRows& rows) {
   const BiasGradient<kConfig> dbias(params, rows);
   deltas.for_each(gradients, [&](float& x, float delta, int half, int slot) {
-    if constexpr (kVariant.dropout) {
-      x = kept.has(half, slot) ? x * params.variant.dropout.scale : 0;
-    }
+    x = kept.has(half, slot) ? x * weight_scale<kConfig>(params) : 0;
     dbias.write(half, slot, (x - delta) * widen<kConfig.dtype>(probabilities, half, slot));
     x = (x - delta) * widen<kConfig.dtype>(factors, half, slot);
   });

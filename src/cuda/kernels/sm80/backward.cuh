@@ -99,7 +99,7 @@ class GradientLoop {
   void sum_dv(const Job& job, int taken) {
     const QueryTarget& target = plan().target;
     if (has(Chore::kLoadStatistics)) {
-      StepStatistics<kQueries>(params_, plan().statistics, target.rows).write_to(shared_);
+      StepStatistics<kConfig>(params_, plan().statistics, target.rows).write_to(shared_);
     } else if (has(Chore::kAwaitTurns)) {
       shared_.has_turn = has_terms(target.counter, target.earlier_terms) ? 1 : 0;
     }
@@ -174,7 +174,8 @@ class GradientLoop {
       rows.join(sums_[slab], kSumsDv ? kConfig.head_dim : 0);
       rows.pass_turn();
       QuadShuffle exchange;
-      rows.template store<kType>(sums_[slab], kSumsDv ? dv_scale(params_) : params_.scales.scale,
+      rows.template store<kType>(sums_[slab],
+                                 kSumsDv ? weight_scale<kConfig>(params_) : params_.scales.scale,
                                  kSumsDv ? params_.dv : params_.dk, exchange);
     });
   }

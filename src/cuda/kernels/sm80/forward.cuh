@@ -90,7 +90,8 @@ class WarpPrefill {
     if constexpr (kVariant.dropout) {
       unrolled<kSlabs>([&](int slab) {
         unrolled<kWidth / kStepDepth>([&](int step) { count(slab, step); });
-        draws_for<kConfig, kWidth>(params_, dropout_, block_of(slab)).drop_from(scores[slab]);
+        draws_for<kConfig, kWidth>(params_, dropout_, block_of(slab))
+            .drop_from(scores[slab], kConfig.kept_weight());
       });
     }
     const auto probabilities = [&](int slab, int step) {

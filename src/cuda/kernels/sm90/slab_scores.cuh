@@ -130,7 +130,8 @@ class SlabScores {
   void end_block(Accumulator<kWidth>& probabilities) {
     release_bias();
     if constexpr (kVariant.dropout) {
-      draws_for<kConfig, kWidth>(params_, dropout_, block_in_hand()).drop_from(probabilities);
+      draws_for<kConfig, kWidth>(params_, dropout_, block_in_hand())
+          .drop_from(probabilities, kConfig.kept_weight());
     }
   }
 

@@ -197,7 +197,8 @@ class KeyLoop {
       rows.store<kConfig.dtype>(dk_, params_.scales.scale, params_.dk, shared_.exchange());
     }
     if constexpr (kSumsDv)
-      rows.store<kConfig.dtype>(dv_, dv_scale(params_), params_.dv, shared_.exchange());
+      rows.store<kConfig.dtype>(dv_, weight_scale<kConfig>(params_), params_.dv,
+                                shared_.exchange());
   }
 
   template <typename Tile>

@@ -62,7 +62,7 @@ void load_steps(BackwardState<kConfig>& shared, const BackwardParams& params) {
       if (steps > kDrawAheadSteps && taken == steps - kDrawAheadSteps) shared.job_wanted.arrive();
       walk.advance(params.planner, params.variant.sparsity.tiles, job.item);
       const KeyStep step = params.planner.step(item, walk.index());
-      const StepStatistics<kRows> statistics(
+      const StepStatistics<kConfig> statistics(
           params, StatisticsRows::of(params, item.sequence.queries, step), step.queries.size());
       const Box box{item.sequence.queries, step.head, step.queries, kRows};
 
