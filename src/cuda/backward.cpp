@@ -49,8 +49,9 @@ class Workspace {
       : start_(round_up(std::bit_cast<std::uintptr_t>(memory), kAlignment)), end_(start_) {
     const Call& call = backward.forward;
     const Batch& batch = call.batch;
-    const BackwardConfig config =
-        choose_configs(call, backward_layer(backward), architecture).back();
+    const std::vector<BackwardConfig> configs =
+        choose_configs(call, backward_layer(backward), architecture);
+    const BackwardConfig& config = configs.front();
     const bool sums_queries =
         config.sums_dq && batch.keys.tokens > item_keys_of(config, architecture);
     const int summed_kv_heads = parts_of_group(call) > 1 ? batch.kv_heads() : 0;
@@ -70,14 +71,15 @@ class Workspace {
     end_ += round_up(bias_terms.bytes(), kAlignment);
     deltas = take<float>(batch.heads * queries.head_rows);
     query_sums = {queries, take<float>(summed_heads * queries.head_rows * config.head_dim)};
-    const OrderedSums shared_key_sums{
-        keys, take<float>(summed_kv_heads * keys.head_rows * (config.head_dim + config.value_dim))};
+    for (std::size_t index = 0; index < configs.size(); ++index) {
+      const Offset floats = summed_kv_heads * keys.head_rows * configs[index].key_sum_columns();
+      for_kernel.at(index).key_sums = {keys, take<float>(floats)};
+    }
 
     counters = take<unsigned>(0);
     query_sums.counters = take<unsigned>(summed_heads * queries.head_counters);
     for (auto& [ticket_counter, key_sums] : for_kernel) {
       ticket_counter = take<unsigned>(1);
-      key_sums = shared_key_sums;
       key_sums.counters = take<unsigned>(summed_kv_heads * keys.head_counters);
     }
     counter_count = take<unsigned>(0) - counters;
@@ -156,9 +158,8 @@ class BackwardPass {
       make_mask_tiles(gpu_, forward_, workspace_.tile_memory, stream_);
     workspace_.bias_terms.clear(gpu_, stream_);
     find_deltas();
-    std::size_t index = 0;
-    for (const BackwardConfig& config : configs) {
-      sum_gradients(config, workspace_.for_kernel.at(index++));
+    for (std::size_t index = 0; index < configs.size(); ++index) {
+      sum_gradients(configs[index], workspace_.for_kernel.at(index), /*runs_beside=*/index > 0);
     }
     if (const auto config =
             dq_pass_config(layer_, gpu_.architecture(), forward_.visibility.right == 0)) {
@@ -199,7 +200,8 @@ class BackwardPass {
                 {.blocks = blocks, .threads = kDeltaThreads, .stream = stream_}, &params);
   }
 
-  void sum_gradients(const BackwardConfig& config, const Workspace::KernelsOwn& own) const {
+  void sum_gradients(const BackwardConfig& config, const Workspace::KernelsOwn& own,
+                     bool runs_beside) const {
     const Architecture& architecture = gpu_.architecture();
     const bool is_hopper = architecture.is_hopper();
     const KeyPlanner planner = plan_backward(forward_, config, architecture, multiprocessors_);
@@ -229,6 +231,7 @@ class BackwardPass {
         .alibi_slopes = forward_.scores.alibi_slopes,
         .most_items = items,
         .ticket_counter = own.ticket_counter,
+        .runs_beside = runs_beside,
         .variant = variant_,
         .bias = config.bias_stages > 0 ? encode_bias_map(forward_, config.query_rows) : TensorMap{},
         .bias_terms = workspace_.bias_terms.table()};

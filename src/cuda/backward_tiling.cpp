@@ -126,7 +126,7 @@ std::vector<BackwardConfig> with_short_steps(const LayerKind& layer,
   BackwardConfig others = whole;
   values.sums_dq = values.sums_dk = false;
   others.sums_dv = false;
-  return {grown(values, layer), grown(others, layer)};
+  return {grown(others, layer), grown(values, layer)};  // The shorter fills the longer's tail.
 }
 
 /// Whether blocks of keys may reach a tile of queries at uneven times, or all at once, and so wait

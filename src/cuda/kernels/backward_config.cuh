@@ -65,10 +65,14 @@ struct BackwardConfig {
     return 1.0F / static_cast<float>(1 << weight_bits());
   }
 
+  /// Of a key's dK and dV together.
+  [[nodiscard]] constexpr int key_sum_columns() const {
+    return (sums_dk ? head_dim : 0) + (sums_dv ? value_dim : 0);
+  }
+
   /// The registers of a key warpgroup that hold matrices.
   [[nodiscard]] constexpr int tile_registers() const {
-    return (sums_dk ? head_dim / 2 : 0) + (sums_dv ? value_dim / 2 : 0) +
-           (two_weights() ? 2 : 1) * query_rows / 2 + query_rows / 4;
+    return key_sum_columns() / 2 + (two_weights() ? 2 : 1) * query_rows / 2 + query_rows / 4;
   }
 
   [[nodiscard]] constexpr int key_registers() const { return tile_registers() < 160 ? 200 : 208; }

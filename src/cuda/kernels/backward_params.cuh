@@ -67,6 +67,8 @@ struct BackwardParams {
   PerHeadView alibi_slopes;
   int most_items = 0;                  ///< `planner.most_items()`.
   unsigned* ticket_counter = nullptr;  ///< Zero before the kernel.
+  /// The kernel before this one sums the call's other gradients, and has waited for the deltas.
+  bool runs_beside = false;
   VariantParams variant;
   TensorMap bias;  ///< If it comes in tiles.
   /// For each score's gradient, in the bias's type. It is not broadcast, and holds zeros.

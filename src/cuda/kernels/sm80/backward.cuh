@@ -169,7 +169,7 @@ class GradientLoop {
     if (any_lane(job.steps > 0)) pass_turn(last_place);
     unrolled<kSlabs>([&](int slab) {
       const KeySums rows(params_, job.item, slab * kSlabRows + first_row(),
-                         kConfig.head_dim + kConfig.value_dim);
+                         kConfig.key_sum_columns());
       rows.await_turn(/*terms_in_part=*/2);
       rows.join(sums_[slab], kSumsDv ? kConfig.head_dim : 0);
       rows.pass_turn();

@@ -12,7 +12,8 @@ namespace onepass::cuda {
 
 /// Beside a kernel of the same call there is no need to wait: that one has, before it let this one
 /// start.
-inline void wait_for_inputs(const ForwardParams& params) {
+template <typename Params>
+void wait_for_inputs(const Params& params) {
   if (!params.runs_beside) wait_for_previous_kernel();
 }
 

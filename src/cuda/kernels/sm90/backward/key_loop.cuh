@@ -187,11 +187,10 @@ class KeyLoop {
   }
 
   void write_gradients(const KeyItem& item) {
-    constexpr int kDkColumns = kSumsDk ? kConfig.head_dim : 0;
-    const KeySums rows(params_, item, warps_row(), kDkColumns + (kSumsDv ? kConfig.value_dim : 0));
+    const KeySums rows(params_, item, warps_row(), kConfig.key_sum_columns());
     rows.await_turn(/*terms_in_part=*/1);
     if constexpr (kSumsDk) rows.join(dk_, 0);
-    if constexpr (kSumsDv) rows.join(dv_, kDkColumns);
+    if constexpr (kSumsDv) rows.join(dv_, kSumsDk ? kConfig.head_dim : 0);
     rows.pass_turn();
     if constexpr (kSumsDk) {
       rows.store<kConfig.dtype>(dk_, params_.scales.scale, params_.dk, shared_.exchange());

@@ -45,6 +45,7 @@ void find_jobs(BackwardState<kConfig>& shared, const BackwardParams& params) {
   jobs.slot().steps = Job::kNoMore;
   sync_warp();
   filled.arrive();
+  wait_for_previous_kernel();  // So that whatever waits for this kernel waits for that one too.
 }
 
 /// Loads each step's Q, dO, statistics and bias.
