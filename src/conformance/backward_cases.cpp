@@ -167,6 +167,9 @@ void add_large_scores(Cases& cases) {
     add(cases, concat("extreme/dout_of_2_to_", exponent), kAll, {},
         {.dout = [exponent](const Element& at) { return std::ldexp(at.noise, exponent); }});
   }
+  // A large dout multiplies probabilities that float16 cannot hold.
+  add(cases, "extreme/sharp_scores_large_dout", kAll, {.scale = 2},
+      {.dout = [](const Element& at) { return 32 * at.noise; }});
 }
 
 }  // namespace
