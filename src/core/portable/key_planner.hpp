@@ -197,7 +197,11 @@ class KeyPlanner {
     const unsigned all = columns();
     // The runs that follow balance the tail too, if only with items as short as the shortest here.
     const unsigned later_items = block_of(batch_.keys.tokens - rows.end) * all;
-    const int final_items = order_.final_items - static_cast<int>(2 * later_items / blocks);
+    int final_items = order_.final_items - static_cast<int>(2 * later_items / blocks);
+    // Among many small runs, none has the columns to space out a section's items.
+    const unsigned few_items = order_.final_items / 4;
+    if (blocks * all < few_items && block_of(batch_.keys.tokens) * all > 2 * few_items)
+      final_items = 0;
     const unsigned final_begin =
         all - lesser(ceil_div<unsigned>(greater(final_items, 0), blocks), all);
 
