@@ -40,8 +40,12 @@ constexpr QuantizeConfig kQuantize{.head_dim = 128, .value_dim = 128};
 #elif ONEPASS_LINTED == 8
 constexpr ForwardConfig kForward{.head_dim = 128, .value_dim = 128, .sums_dq = true};
 #else
-inline constexpr ForwardConfig kForward{
-    .head_dim = 128, .value_dim = 128, .softcap = true, .alibi = true};
+inline constexpr ForwardConfig kForward{.head_dim = 128,
+                                        .value_dim = 128,
+                                        .softcap = true,
+                                        .alibi = true,
+                                        .gather = true,
+                                        .splits = true};
 #endif
 
 #if ONEPASS_LINTED == 1
@@ -64,6 +68,8 @@ void wgmma(float (&results)[kResults], const Left& left, unsigned long long righ
 
 // Kernels that declare the same shared memory are read one at a time.
 #if ONEPASS_LINTED == 1
+#include "cuda/kernels/merge_parts.cuh"
+#include "cuda/kernels/merge_pieces.cuh"
 #include "cuda/kernels/sm80/decode.cuh"
 #elif ONEPASS_LINTED == 2
 #include "cuda/kernels/sm90/latent.cuh"

@@ -35,6 +35,9 @@ Case mixed(int group = 2, int kv_heads = 1) {
           .mask = kCausal};
 }
 
+/// A few chunks of prompts, too few to fill a GPU, of which only some follow a long context.
+Case chunks() { return decode(50, {3100, 50, 900}, 3); }
+
 Case sized(Case description, int head_dim, int value_dim) {
   description.head_dim = head_dim;
   description.value_dim = value_dim;
@@ -85,6 +88,20 @@ void add_splits(Cases& cases) {
   few_queries.queries = packed({40});
   add(cases, "split/40_packed_queries", few_queries);
   cases.add("serving/split/contiguous", kBFloat16, decode(1, {9000, 9000}));
+
+  add(cases, "split/64_rows", decode(8, {9000, 70}, 8), kAll);
+  add(cases, "split/chunks_head_128", sized(chunks(), 128, 128), kAll);
+  add(cases, "split/chunks_head_256", sized(chunks(), 256, 256));
+  Case varied = chunks();
+  varied.queries = padded({50, 0, 7});
+  varied.lse = false;
+  varied.cache.page_size = 1;
+  add(cases, "split/padded_chunks_in_pages_of_1", varied);
+  varied.queries = {.used = {130, 1, 40}, .packed = true, .padding = 2, .rows_before = 3};
+  varied.max_seqlen_q = 132;
+  add(cases, "split/packed_chunks_in_pages_of_1", varied);
+  cases.add("serving/split/one_long_prompt", kBFloat16,
+            {.queries = dense(1, 3000), .heads = 1, .mask = kCausal});
 }
 
 void add_mixed_batches(Cases& cases) {
@@ -118,10 +135,11 @@ void add_mixed_batches(Cases& cases) {
 
 void add_options(Cases& cases) {
   const auto add_with = [&](const std::string& name, const auto& change) {
-    for (Case description : {decode(3, {3000, 0, 2, 200}), mixed()}) {
+    std::pair<const char*, Case> steps[] = {
+        {"_decode", decode(3, {3000, 0, 2, 200})}, {"_mixed", mixed()}, {"_chunks", chunks()}};
+    for (auto& [kind, description] : steps) {
       change(description);
-      add(cases, concat("options/", name, description.queries.packed ? "_mixed" : "_decode"),
-          description);
+      add(cases, concat("options/", name, kind), description);
     }
   };
   const std::pair<const char*, Mask> masks[] = {
@@ -149,8 +167,8 @@ void add_options(Cases& cases) {
 }
 
 void add_head_sizes(Cases& cases) {
-  const std::pair<int, int> sizes[] = {{40, 40},   {59, 59},   {72, 72},  {256, 256},
-                                       {192, 128}, {320, 256}, {512, 512}};
+  const std::pair<int, int> sizes[] = {{40, 40},   {59, 59},   {100, 100}, {72, 72},
+                                       {256, 256}, {192, 128}, {320, 256}, {512, 512}};
   for (const auto& [head_dim, value_dim] : sizes) {
     const std::string name = concat("head_size/", head_dim, "_", value_dim);
     add(cases, name + "_decode", sized(decode(2, {77, 1300, 0}, 7), head_dim, value_dim));

@@ -1,10 +1,7 @@
 #include "cuda/backward.hpp"
 
 #include <array>
-#include <bit>
-#include <cstdint>
 #include <numbers>
-#include <utility>
 
 #include "core/errors.hpp"
 #include "cuda/backward_source.hpp"
@@ -45,8 +42,8 @@ class Workspace {
  public:
   static constexpr int kMostKernels = 2;
 
-  Workspace(const BackwardCall& backward, const Architecture& architecture, void* memory)
-      : start_(round_up(std::bit_cast<std::uintptr_t>(memory), kAlignment)), end_(start_) {
+  Workspace(const BackwardCall& backward, const Architecture& architecture, void* memory) {
+    Arena arena(memory);
     const Call& call = backward.forward;
     const Batch& batch = call.batch;
     const std::vector<BackwardConfig> configs =
@@ -59,33 +56,26 @@ class Workspace {
     const RowNumbers keys = numbers_of(call, batch.keys);
     const int summed_heads = sums_queries ? int{batch.heads} : 0;
 
-    const auto staging_for = [&](const Call& tensors) {
-      const Staging staging(tensors, /*cache_in_place=*/false, end_);
-      end_ += staging.bytes();
-      return staging;
-    };
-    inputs = staging_for(call);
-    gradients = staging_for(gradients_of(backward));
-    tile_memory = std::exchange(end_, end_ + mask_tile_bytes(call));
-    bias_terms = BiasTerms(backward, end_);
-    end_ += round_up(bias_terms.bytes(), kAlignment);
-    deltas = take<float>(batch.heads * queries.head_rows);
-    query_sums = {queries, take<float>(summed_heads * queries.head_rows * config.head_dim)};
+    inputs = Staging(call, /*cache_in_place=*/false, arena);
+    gradients = Staging(gradients_of(backward), /*cache_in_place=*/false, arena);
+    tile_memory = arena.take<int>(mask_tile_words(call));
+    bias_terms = BiasTerms(backward, arena);
+    deltas = arena.take<float>(batch.heads * queries.head_rows);
+    query_sums = {queries, arena.take<float>(summed_heads * queries.head_rows * config.head_dim)};
     for (std::size_t index = 0; index < configs.size(); ++index) {
       const Offset floats = summed_kv_heads * keys.head_rows * configs[index].key_sum_columns();
-      for_kernel.at(index).key_sums = {keys, take<float>(floats)};
+      for_kernel.at(index).key_sums = {keys, arena.take<float>(floats)};
     }
 
-    counters = take<unsigned>(0);
-    query_sums.counters = take<unsigned>(summed_heads * queries.head_counters);
+    counters = arena.take<unsigned>(0);
+    query_sums.counters = arena.take<unsigned>(summed_heads * queries.head_counters);
     for (auto& [ticket_counter, key_sums] : for_kernel) {
-      ticket_counter = take<unsigned>(1);
-      key_sums.counters = take<unsigned>(summed_kv_heads * keys.head_counters);
+      ticket_counter = arena.take<unsigned>(1);
+      key_sums.counters = arena.take<unsigned>(summed_kv_heads * keys.head_counters);
     }
-    counter_count = take<unsigned>(0) - counters;
+    counter_count = arena.take<unsigned>(0) - counters;
+    bytes = arena.bytes();
   }
-
-  [[nodiscard]] std::size_t bytes() const { return end_ - start_ + kAlignment; }
 
   struct KernelsOwn {
     unsigned* ticket_counter = nullptr;
@@ -94,26 +84,14 @@ class Workspace {
 
   Staging inputs;
   Staging gradients;
-  std::uintptr_t tile_memory = 0;
+  int* tile_memory = nullptr;
   BiasTerms bias_terms;
   float* deltas = nullptr;
   OrderedSums query_sums;
   std::array<KernelsOwn, kMostKernels> for_kernel;
   unsigned* counters = nullptr;  ///< All of them.
   Offset counter_count = 0;
-
- private:
-  static constexpr std::uintptr_t kAlignment = 256;
-
-  template <typename T>
-  T* take(Offset count) {
-    const std::uintptr_t size =
-        round_up(static_cast<std::uintptr_t>(count) * sizeof(T), kAlignment);
-    return std::bit_cast<T*>(std::exchange(end_, end_ + size));
-  }
-
-  std::uintptr_t start_;
-  std::uintptr_t end_;
+  std::size_t bytes = 0;
 };
 
 GradientScales scales_of(const ScoreOptions& options) {
@@ -154,7 +132,7 @@ class BackwardPass {
     for (const auto* input : {&inputs_.q, &inputs_.k, &inputs_.v, &inputs_.out, &gradients_.out}) {
       input->copy_in(gpu_, stream_);
     }
-    if (mask_tile_bytes(forward_) > 0)
+    if (mask_tile_words(forward_) > 0)
       make_mask_tiles(gpu_, forward_, workspace_.tile_memory, stream_);
     workspace_.bias_terms.clear(gpu_, stream_);
     find_deltas();
@@ -285,13 +263,13 @@ class BackwardPass {
 }  // namespace
 
 std::size_t backward_workspace_bytes(const Gpu& gpu, const BackwardCall& call) {
-  return Workspace(call, gpu.architecture(), nullptr).bytes();
+  return Workspace(call, gpu.architecture(), nullptr).bytes;
 }
 
 void backward(Gpu& gpu, const BackwardCall& call, const Execution& execution) {
   const Workspace workspace(call, gpu.architecture(), execution.workspace.data());
-  require(execution.workspace.size() >= workspace.bytes(), "workspace has ",
-          execution.workspace.size(), " bytes but needs ", workspace.bytes(),
+  require(execution.workspace.size() >= workspace.bytes, "workspace has ",
+          execution.workspace.size(), " bytes but needs ", workspace.bytes,
           ", as backward_workspace_bytes() says");
   BackwardPass(gpu, call, workspace, execution).run();
 }

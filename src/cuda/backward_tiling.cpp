@@ -5,9 +5,9 @@
 #include <optional>
 #include <utility>
 
-#include "cuda/tiling.hpp"
 #include "cuda/variant.hpp"
 #include "cuda/warp_tiling.hpp"
+#include "cuda/workload.hpp"
 
 namespace onepass::cuda {
 namespace {
@@ -109,7 +109,7 @@ std::optional<BackwardConfig> with_long_steps(const LayerKind& layer,
   BackwardConfig config = smallest_for(layer);
   config.query_rows *= 2;
   const bool is_small = greater(config.head_dim, config.value_dim) <= kPanelColumns;
-  if (!is_small || layer.softcap || layer.alibi || !variant_config(layer).is_plain()) {
+  if (!is_small || adjusts_scores(layer) || !variant_config(layer).is_plain()) {
     return std::nullopt;
   }
   return architecture.is_hopper() ? grown(config, layer) : fit_warps(config, layer, architecture);
@@ -141,8 +141,7 @@ bool may_wait_for_turns(const LayerKind& layer, bool is_causal) {
 
 std::optional<ForwardConfig> dq_pass_config(const LayerKind& layer,
                                             const Architecture& architecture, bool is_causal) {
-  const VariantConfig variant = variant_config(layer);
-  const bool only_masks = !variant.in_nats() && !variant.dropout && !layer.softcap && !layer.alibi;
+  const bool only_masks = !adjusts_scores(layer) && !layer.dropout;
   const int widest = greater(layer.head_dim, layer.value_dim);
   if (!architecture.is_hopper() || !only_masks || widest > kWidestProduct ||
       !may_wait_for_turns(layer, is_causal)) {
@@ -173,14 +172,8 @@ std::vector<BackwardConfig> backward_configs(const LayerKind& layer,
 }
 
 LayerKind backward_layer(const BackwardCall& call) {
-  const Call& forward = call.forward;
-  LayerKind layer{.dtype = forward.dtype,
-                  .head_dim = forward.head_dim,
-                  .value_dim = forward.value_dim,
-                  .softcap = forward.scores.softcap > 0,
-                  .alibi = static_cast<bool>(forward.scores.alibi_slopes),
-                  .bias_gradient = static_cast<bool>(call.dbias)};
-  describe_variant(forward, layer);
+  LayerKind layer = common_layer(call.forward);
+  layer.bias_gradient = static_cast<bool>(call.dbias);
   return layer;
 }
 

@@ -1,7 +1,6 @@
 #include "cuda/bias_gradient.hpp"
 
 #include <algorithm>
-#include <bit>
 
 #include "core/errors.hpp"
 #include "cuda/variant.hpp"
@@ -29,7 +28,7 @@ KernelSource BiasTerms::source(DType dtype) {
   return with_variant(plain_source(), {.bias_dtype = dtype});
 }
 
-BiasTerms::BiasTerms(const BackwardCall& call, std::uintptr_t workspace)
+BiasTerms::BiasTerms(const BackwardCall& call, Arena& arena)
     : gradient_(call.dbias), terms_(call.dbias) {
   if (!gradient_) return;
   const Batch& batch = call.forward.batch;
@@ -45,8 +44,7 @@ BiasTerms::BiasTerms(const BackwardCall& call, std::uintptr_t workspace)
     require(!__builtin_mul_overflow(bytes, terms_.sizes[axis], &bytes),
             "dbias is too large: batch x heads x queries x keys must fit in memory");
   }
-  bytes_ = bytes;
-  terms_.data = bytes == 0 ? nullptr : std::bit_cast<char*>(workspace);
+  terms_.data = bytes == 0 ? nullptr : arena.take<char>(bytes);
 }
 
 void BiasTerms::clear(Gpu& gpu, CUstream stream) const {

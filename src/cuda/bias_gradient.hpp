@@ -2,10 +2,8 @@
 // it visits, to the caller's tensor.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "core/backward_call.hpp"
+#include "cuda/arena.hpp"
 #include "cuda/gpu.hpp"
 
 namespace onepass::cuda {
@@ -16,10 +14,9 @@ class BiasTerms {
 
   BiasTerms() = default;
 
-  /// The terms are the gradient itself, unless that is broadcast. Then they lie at `workspace`.
-  BiasTerms(const BackwardCall& call, std::uintptr_t workspace);
+  /// The terms are the gradient itself, unless that is broadcast. Then they lie in the workspace.
+  BiasTerms(const BackwardCall& call, Arena& arena);
 
-  [[nodiscard]] std::size_t bytes() const { return bytes_; }
   [[nodiscard]] const Table& table() const { return terms_; }
 
   /// These do nothing if no gradient is wanted.
@@ -29,7 +26,6 @@ class BiasTerms {
  private:
   Table gradient_;
   Table terms_;
-  std::size_t bytes_ = 0;
 };
 
 }  // namespace onepass::cuda

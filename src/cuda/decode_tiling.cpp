@@ -7,6 +7,7 @@
 
 #include "core/errors.hpp"
 #include "cuda/counters.hpp"
+#include "cuda/workload.hpp"
 
 namespace onepass::cuda {
 namespace {
@@ -94,7 +95,7 @@ int likely_longest_query(const Call& call) {
 }
 
 DecodeTiling::DecodeTiling(const Call& call, const DecodeConfig& kernel, int max_tokens,
-                           int multiprocessors)
+                           int multiprocessors, Arena& arena)
     : config(kernel) {
   const Batch& batch = call.batch;
   // A group of several tiles is taken as several columns, so that a team reads its keys once.
@@ -121,7 +122,8 @@ DecodeTiling::DecodeTiling(const Call& call, const DecodeConfig& kernel, int max
                lesser(config.tile_rows() / heads, PrefixPlan<int>::kMaxTokens));
   }
   choose_unit(call);
-  lay_out_partials(call);
+  lay_out_partials(call, arena);
+  has_many_tasks = tasks_of(call) >= Offset{3} * blocks;
 
   if (config.hopper && max_tokens < batch.queries.tokens) {
     const float pair_seconds = 2.0F * static_cast<float>(batch.heads) *
@@ -149,13 +151,22 @@ void DecodeTiling::choose_unit(const Call& call) {
         lesser<Offset>(ceil_div<Offset>(bytes, Offset{unit} * key_bytes(config)), 32));
   };
   while (tasks * (units_in(kOverheadBytes) + batch.keys.tokens / unit + 2) > kMaxCost) unit *= 2;
+  // Where most multiprocessors would be idle, smaller tasks are worth a split.
+  const int min_split_bytes = 4 * tasks_of(call) <= blocks ? kMinSplitBytes / 2 : kMinSplitBytes;
   planner.unit = unit;
   planner.overhead = units_in(kOverheadBytes);
   planner.min_split_cost =
-      call.batch_invariant ? kMaxTokens : planner.overhead + units_in(kMinSplitBytes);
+      call.batch_invariant ? kMaxTokens : planner.overhead + units_in(min_split_bytes);
 }
 
-void DecodeTiling::lay_out_partials(const Call& call) {
+/// If all sequences are alike.
+Offset DecodeTiling::tasks_of(const Call& call) const {
+  const Batch& batch = call.batch;
+  const Offset rows = Offset{typical_tokens(batch, batch.queries)} * planner.heads;
+  return ceil_div<Offset>(rows, config.tile_rows()) * batch.size * (batch.heads / planner.heads);
+}
+
+void DecodeTiling::lay_out_partials(const Call& call, Arena& arena) {
   const Batch& batch = call.batch;
   const bool shares = planner.max_member_tokens > 0;
   const int dearest = planner.overhead + planner.unit.pieces(batch.keys.tokens);
@@ -168,8 +179,18 @@ void DecodeTiling::lay_out_partials(const Call& call) {
   partials.continuing_shared = 2 * partials.continuing_own;
   partials.members = partials.continuing_shared + blocks * config.tile_rows();
   const int members = shares ? batch.size * (batch.heads / planner.heads) : 0;
-  records_ = shares ? partials.members + members * 2 * (1 + partials.member_rows)
-                    : partials.continuing_shared;
+  const Offset records = shares ? partials.members + members * 2 * (1 + partials.member_rows)
+                                : partials.continuing_shared;
+  partials.records = arena.take<float>(records * record_floats(config.value_dim));
+
+  // The last block of a task merges 8 rows of 16 pieces in a microsecond. A launch costs two.
+  const Offset pieces =
+      lesser<Offset>(blocks / greater<Offset>(tasks_of(call), 1), dearest / planner.overhead);
+  const Offset rounds = ceil_div(partials.own_rows, 8) * ceil_div<Offset>(pieces, 16);
+  const bool is_alone = planner.max_tokens >= batch.queries.tokens;
+  // The list is taken either way, since a margin must need no more workspace.
+  Piece* list = arena.take<Piece>(Offset{2} * blocks);
+  if (is_alone && pieces > 1 && rounds > 3) partials.left_pieces = list;
 }
 
 std::uint64_t DecodeTiling::signature() const {

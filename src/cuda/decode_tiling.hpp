@@ -1,10 +1,10 @@
 // How the kernels that split keys cut up a call, and the workspace that their pieces need.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 
 #include "core/call.hpp"
+#include "cuda/arena.hpp"
 #include "cuda/kernels/architectures.cuh"
 #include "cuda/kernels/decode_config.cuh"
 #include "cuda/kernels/decode_params.cuh"
@@ -27,23 +27,22 @@ struct DecodeTiling {
   SplitPlanner planner;
   int blocks = 0;
   float prefill_cost = 0;
-  PartialStore partials;  ///< Without its pointers.
+  PartialStore partials;  ///< Without its counters.
+  bool has_many_tasks = false;
 
   /// For the segments of `call` that have up to `max_tokens` query rows.
-  DecodeTiling(const Call& call, const DecodeConfig& kernel, int max_tokens, int multiprocessors);
+  DecodeTiling(const Call& call, const DecodeConfig& kernel, int max_tokens, int multiprocessors,
+               Arena& arena);
 
-  [[nodiscard]] std::size_t workspace_bytes() const {
-    return sizeof(float) * record_floats(config.value_dim) * records_;
-  }
+  [[nodiscard]] bool may_split() const { return partials.own_rows > 0; }
 
   /// A number that differs between any two tilings that would list other pieces. It is not 0.
   [[nodiscard]] std::uint64_t signature() const;
 
  private:
   void choose_unit(const Call& call);
-  void lay_out_partials(const Call& call);
-
-  int records_ = 0;
+  [[nodiscard]] Offset tasks_of(const Call& call) const;
+  void lay_out_partials(const Call& call, Arena& arena);
 };
 
 /// The most query rows that one sequence is likely to have.

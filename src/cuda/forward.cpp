@@ -1,6 +1,5 @@
 #include "cuda/forward.hpp"
 
-#include <bit>
 #include <numbers>
 #include <optional>
 
@@ -18,8 +17,6 @@
 
 namespace onepass::cuda {
 namespace {
-
-constexpr std::uintptr_t kWorkspaceAlignment = 256;
 
 ScoreParams score_params(const ScoreOptions& options, const LayerKind& layer) {
   const float raw_to_nats = layer.softcap ? options.softcap : options.scale;
@@ -51,42 +48,42 @@ class Forward {
         multiprocessors_(gpu.multiprocessors_less(execution.sm_margin)),
         leaves_margin_(execution.sm_margin > 0),
         route_(choose_route(call, gpu.architecture(), gpu.multiprocessors())),
-        workspace_(round_up(std::bit_cast<std::uintptr_t>(execution.workspace.data()),
-                            kWorkspaceAlignment)),
-        tensors_(call, route_.cache_in_place, workspace_) {
-    if (route_.prefills && call.quantize) {
-      quantized_.emplace(call, route_.layer, tile_memory() + mask_tile_bytes(call));
-    }
+        arena_(execution.workspace.data()),
+        tensors_(call, route_.cache_in_place, arena_),
+        tile_memory_(arena_.take<int>(mask_tile_words(call))) {
+    if (route_.prefills && call.quantize) quantized_.emplace(call, route_.layer, arena_);
     if (route_.decodes) {
       decode_.emplace(call, decode_config(route_.layer, route_.cache_aligned, gpu.architecture()),
-                      route_.decode_tokens, multiprocessors_);
+                      route_.decode_tokens, multiprocessors_, arena_);
+    }
+    if (route_.prefills) {
+      const auto tiling_for = [&](int multiprocessors, int most_parts) {
+        return choose_tiling(call, route_.layer, route_.decode_tokens, gpu.architecture(),
+                             multiprocessors, most_parts);
+      };
+      prefill_ = tiling_for(gpu.multiprocessors(), kMostParts);
+      if (leaves_margin_) prefill_ = tiling_for(multiprocessors_, prefill_->planner.parts);
+      parts_ = prefill_->take_parts(arena_);
     }
   }
 
-  [[nodiscard]] std::size_t workspace_bytes() const {
-    const std::size_t bytes =
-        partials_memory() - workspace_ + (decode_ ? decode_->workspace_bytes() : 0);
-    return bytes == 0 ? 0 : bytes + kWorkspaceAlignment;
-  }
+  [[nodiscard]] std::size_t workspace_bytes() const { return arena_.bytes(); }
 
   void run(CUstream stream) const {
-    const auto prefill =
-        route_.prefills ? std::optional(choose_tiling(call_, route_.layer, route_.decode_tokens,
-                                                      gpu_.architecture(), multiprocessors_))
-                        : std::nullopt;
     CUfunction decode_kernel = decode_ ? kernel_of(decode_->config) : nullptr;
-    CUfunction prefill_kernel = prefill ? kernel_of(prefill->config, gpu_.architecture()) : nullptr;
+    CUfunction prefill_kernel =
+        prefill_ ? kernel_of(prefill_->config, gpu_.architecture()) : nullptr;
 
     // The prefill kernel counts on the kernel before it being this call's decode kernel.
     const auto lock = gpu_.hold(stream);
     tensors_.copy_inputs(gpu_, stream);
-    if (mask_tile_bytes(call_) > 0) {
-      make_mask_tiles(gpu_, call_, tile_memory(), stream,
-                      prefill ? TilesWanted::kAll : TilesWanted::kBitsOnly);
+    if (mask_tile_words(call_) > 0) {
+      make_mask_tiles(gpu_, call_, tile_memory_, stream,
+                      prefill_ ? TilesWanted::kAll : TilesWanted::kBitsOnly);
     }
     if (quantized_) quantized_->fill(gpu_, tensors_, route_.decode_tokens + 1, stream);
     if (decode_) launch_decode(decode_kernel, *decode_, stream);
-    if (prefill) launch_prefill(prefill_kernel, *prefill, stream);
+    if (prefill_) launch_prefill(prefill_kernel, *prefill_, stream);
     tensors_.copy_output(gpu_, stream);
   }
 
@@ -127,12 +124,6 @@ class Forward {
                           [&] { return source_of(config, more...); });
   }
 
-  [[nodiscard]] std::uintptr_t tile_memory() const { return workspace_ + tensors_.bytes(); }
-
-  [[nodiscard]] std::uintptr_t partials_memory() const {
-    return tile_memory() + mask_tile_bytes(call_) + (quantized_ ? quantized_->bytes() : 0);
-  }
-
   void launch_decode(CUfunction kernel, const DecodeTiling& tiling, CUstream stream) const {
     const bool may_have_maps = route_.cache_aligned && tiling.config.hopper;
     DecodeParams params{.k = paged_source(tensors_.k.aligned, may_have_maps),
@@ -147,12 +138,10 @@ class Forward {
                         .scores = score_params(call_.scores, route_.layer),
                         .scales = call_.scales,
                         .partials = tiling.partials,
-                        .prefill_cost = tiling.prefill_cost};
-    fill_variant(params.variant, call_, tile_memory());
-    if (tiling.workspace_bytes() > 0) {
-      params.partials.records = std::bit_cast<float*>(partials_memory());
-      params.partials.arrivals = gpu_.counters(stream) + kFirstArrivalCounter;
-    }
+                        .prefill_cost = tiling.prefill_cost,
+                        .has_many_tasks = tiling.has_many_tasks};
+    fill_variant(params.variant, call_, tile_memory_);
+    if (tiling.may_split()) params.partials.arrivals = gpu_.counters(stream) + kFirstArrivalCounter;
     if (call_.plan != nullptr && is_plannable(tiling)) {
       params.ready = reinterpret_cast<const ReadyShares*>(call_.plan);
       params.signature = tiling.signature();
@@ -161,6 +150,13 @@ class Forward {
                 {tiling.blocks, tiling.config.threads(), tiling.config.shared_bytes(), stream,
                  leaves_margin_},
                 &params);
+    if (tiling.partials.left_pieces != nullptr)
+      launch_merge(tiling.config, 2 * tiling.blocks, stream, &params);
+  }
+
+  void launch_merge(const auto& config, int blocks, CUstream stream, const void* params) const {
+    gpu_.launch(gpu_.kernel(merge_key(config), [&] { return merge_source(config); }),
+                {.blocks = blocks, .threads = kMergeThreads, .stream = stream}, params);
   }
 
   void launch_prefill(CUfunction kernel, const Tiling& tiling, CUstream stream) const {
@@ -183,6 +179,7 @@ class Forward {
         .v = quantized_ ? CacheSource{} : source(tensors_.v.aligned),
         .out = tensors_.out.aligned.view,
         .lse = call_.lse,
+        .parts = parts_,
         .planner = planner,
         .scores = score_params(call_.scores, route_.layer),
         .most_items = items,
@@ -193,11 +190,15 @@ class Forward {
       params.planner.batch = quantized_->batch;
       params.quantized = quantized_->scales;
     }
-    fill_variant(params.variant, call_, tile_memory());
+    fill_variant(params.variant, call_, tile_memory_);
     params.variant.dropout.scale /= config.kept_weight();
     if (config.bias_stages > 0) params.bias = encode_bias_map(call_, kSlabRows);
     gpu_.launch(kernel, {blocks, tiling.threads, tiling.shared_bytes, stream, leaves_margin_},
                 &params);
+    if (planner.parts == 1) return;
+    const Offset threads = call_.batch.query_rows() * config.value_dim / 8;
+    launch_merge(config, static_cast<int>(ceil_div<Offset>(threads, kMergeThreads)), stream,
+                 &params);
   }
 
   Gpu& gpu_;
@@ -205,10 +206,13 @@ class Forward {
   int multiprocessors_;
   bool leaves_margin_;
   Route route_;
-  std::uintptr_t workspace_;
+  Arena arena_;
   Staging tensors_;
+  int* tile_memory_;
   std::optional<Quantized> quantized_;
   std::optional<DecodeTiling> decode_;
+  std::optional<Tiling> prefill_;
+  PartStore parts_;
 };
 
 }  // namespace
@@ -240,7 +244,9 @@ std::vector<KernelSource> forward_kernels(const LayerKind& layer,
   if (layer.paged) kernels.push_back(plan_source());
   const bool may_decode = !layer.batch_invariant && !layer.dropout;
   if (only_decodes(layer, architecture) || may_decode) {
-    add(decode_config(layer, /*aligned=*/true, architecture));
+    const DecodeConfig config = decode_config(layer, /*aligned=*/true, architecture);
+    add(config);
+    if (!layer.batch_invariant) kernels.push_back(merge_source(config));
   }
   const int chunk = 8 * values_per_unit(layer.cache_dtype.value_or(layer.dtype));
   const bool is_odd = layer.head_dim % chunk != 0 || layer.value_dim % chunk != 0;
@@ -250,9 +256,11 @@ std::vector<KernelSource> forward_kernels(const LayerKind& layer,
   }
   if (only_decodes(layer, architecture)) return kernels;
   if (layer.quantize) kernels.push_back(Quantized::source(layer));
-  for (const ForwardConfig& config : forward_configs(layer, architecture)) {
+  const std::vector<ForwardConfig> configs = forward_configs(layer, architecture);
+  for (const ForwardConfig& config : configs) {
     add(config, architecture);
   }
+  if (configs.back().splits) kernels.push_back(merge_source(configs.back()));
   return kernels;
 }
 

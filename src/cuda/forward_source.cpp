@@ -20,6 +20,7 @@ auto fields_of(const ForwardConfig& config) {
                                {"gather", config.gather},
                                {"invariant", config.invariant},
                                {"sums_dq", config.sums_dq},
+                               {"splits", config.splits},
                                {"slabs", config.slabs},
                                {"key_rows", config.key_rows},
                                {"key_stages", config.key_stages},
@@ -46,6 +47,11 @@ auto fields_of(const DecodeConfig& config) {
                                {"key_rows", config.key_rows},
                                {"stages", config.stages},
                                {"step_keys", config.step_keys}});
+}
+
+/// All that a kernel that merges needs.
+auto output_fields_of(const auto& config) {
+  return std::to_array<Field>({{"dtype", config.dtype}, {"value_dim", config.value_dim}});
 }
 
 std::set<std::string> overloads_for(const ForwardConfig& config) {
@@ -80,7 +86,7 @@ std::string name_with_mode(const Config& config) {
 KernelSource source_of(const ForwardConfig& config, const Architecture& architecture) {
   const bool is_hopper = architecture.is_hopper();
   return {.name = concat(config.sums_dq ? "backward dq " : "prefill ", name_with_mode(config),
-                         config.gather ? " paged" : "",
+                         config.gather ? " paged" : "", config.splits ? " split" : "",
                          config.in_bytes() ? concat(" in ", name_of(config.key_dtype)) : "",
                          ", tile ", config.slabs * kSlabRows, "x", config.key_rows),
           .entry = "onepass_forward",
@@ -107,11 +113,33 @@ KernelSource source_of(const DecodeConfig& config) {
                           config.has_own_scorers() ? "sm90/latent.cuh" : "sm80/decode.cuh")};
 }
 
+KernelSource merge_source(const ForwardConfig& config) {
+  return {.name = concat("merge parts ", name_of(config.dtype), " ", config.value_dim),
+          .entry = "onepass_merge_parts",
+          .text = kernel_text("Forward", "forward_config.cuh", output_fields_of(config), {},
+                              "merge_parts.cuh")};
+}
+
+KernelSource merge_source(const DecodeConfig& config) {
+  return {.name = concat("merge pieces ", name_of(config.dtype), " ", config.value_dim),
+          .entry = "onepass_merge_pieces",
+          .text = kernel_text("Decode", "decode_config.cuh", output_fields_of(config), {},
+                              "merge_pieces.cuh")};
+}
+
 KernelSource plan_source() {
   return {.name = "plan", .entry = "onepass_plan", .text = "#include \"cuda/kernels/plan.cuh\"\n"};
 }
 
 KernelKey key_of(const ForwardConfig& config) { return key_from("prefill", fields_of(config)); }
 KernelKey key_of(const DecodeConfig& config) { return key_from("decode", fields_of(config)); }
+
+KernelKey merge_key(const ForwardConfig& config) {
+  return key_from("merge parts", output_fields_of(config));
+}
+
+KernelKey merge_key(const DecodeConfig& config) {
+  return key_from("merge pieces", output_fields_of(config));
+}
 
 }  // namespace onepass::cuda

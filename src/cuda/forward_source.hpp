@@ -15,4 +15,10 @@ namespace onepass::cuda {
 [[nodiscard]] KernelKey key_of(const ForwardConfig& config);
 [[nodiscard]] KernelKey key_of(const DecodeConfig& config);
 
+// The kernels that merge what those leave of split keys.
+[[nodiscard]] KernelSource merge_source(const ForwardConfig& config);
+[[nodiscard]] KernelSource merge_source(const DecodeConfig& config);
+[[nodiscard]] KernelKey merge_key(const ForwardConfig& config);
+[[nodiscard]] KernelKey merge_key(const DecodeConfig& config);
+
 }  // namespace onepass::cuda

@@ -20,15 +20,14 @@ KernelSource source() {
 
 }  // namespace
 
-std::size_t mask_tile_bytes(const Call& call) {
+Offset mask_tile_words(const Call& call) {
   if (!call.sparsity || call.sparsity->has_memory()) return 0;
-  return round_up<std::size_t>(sizeof(int) * call.sparsity->words(), 256);
+  return call.sparsity->words();
 }
 
-void make_mask_tiles(Gpu& gpu, const Call& call, std::uintptr_t tile_memory, CUstream stream,
+void make_mask_tiles(Gpu& gpu, const Call& call, int* tile_memory, CUstream stream,
                      TilesWanted wanted) {
-  LayerKind layer;
-  describe_variant(call, layer);
+  const LayerKind layer = common_layer(call);
   TileParams params{.batch = call.batch, .visibility = call.visibility};
   fill_variant(params.variant, call, tile_memory);
   const auto run_step = [&](TileStep step, Offset blocks) {

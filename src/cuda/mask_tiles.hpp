@@ -11,14 +11,14 @@
 
 namespace onepass::cuda {
 
-/// The workspace that the tiles take: a multiple of 256, and none if the caller brought them.
-[[nodiscard]] std::size_t mask_tile_bytes(const Call& call);
+/// The workspace that the tiles take: none if the caller brought them.
+[[nodiscard]] Offset mask_tile_words(const Call& call);
 
 /// The decode kernel asks the rule about every score, so it needs no map.
 enum class TilesWanted : bool { kBitsOnly, kAll };
 
 /// Fills the caller's tiles if the call has them, and else `tile_memory`.
-void make_mask_tiles(Gpu& gpu, const Call& call, std::uintptr_t tile_memory, CUstream stream,
+void make_mask_tiles(Gpu& gpu, const Call& call, int* tile_memory, CUstream stream,
                      TilesWanted wanted = TilesWanted::kAll);
 
 /// None if the layer has no sparse mask.

@@ -3,7 +3,6 @@
 #include <array>
 #include <bit>
 #include <limits>
-#include <utility>
 
 #include "core/errors.hpp"
 #include "cuda/kernel_text.hpp"
@@ -49,26 +48,23 @@ int rotated_head_dim(int head_dim) {
 
 KernelSource Quantized::source(const LayerKind& layer) { return source_of(config_of(layer)); }
 
-Quantized::Quantized(const Call& call, const LayerKind& layer, std::uintptr_t workspace)
+Quantized::Quantized(const Call& call, const LayerKind& layer, Arena& arena)
     : batch(call.batch), call_(call), config_(config_of(layer)) {
   const int kv_heads = batch.kv_heads();
   batch.pages = {};
   batch.keys.batch_indices = {};
   if (!batch.keys.starts) batch.keys.entries = batch.size;
 
-  const auto take = [&](Offset count) {
-    return workspace + std::exchange(bytes_, bytes_ + round_up<Offset>(count, 256));
-  };
   const auto tensor = [&](const Sequences& rows, int heads, int dim) {
     const HeadsTensor shape{{}, rows.entries, rows.tokens, heads, dim, /*element_bytes=*/1};
-    return Staging::dense_like(shape, take(shape.elements()));
+    return Staging::dense_like(shape, arena);
   };
   q = tensor(batch.queries, batch.heads, config_.head_dim);
   k = tensor(batch.keys, kv_heads, config_.head_dim);
   scales.query_blocks = numbers_of(batch.queries, batch.size, batch.heads);
   scales.key_blocks = numbers_of(batch.keys, batch.size, 2 * kv_heads);
   const auto take_array = [&]<typename T>(T*& array, Offset count) {
-    array = std::bit_cast<T*>(take(count * static_cast<Offset>(sizeof(T))));
+    array = arena.take<T>(count);
   };
   take_array(scales.rows, Offset{batch.heads} * scales.query_blocks.count * kByteBlockKeys);
   take_array(scales.blocks, Offset{kv_heads} * scales.key_blocks.count);

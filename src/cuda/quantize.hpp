@@ -1,10 +1,8 @@
 // The fast mode's first pass, which writes 8-bit copies of Q, K and V to the workspace.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "core/call.hpp"
+#include "cuda/arena.hpp"
 #include "cuda/gpu.hpp"
 #include "cuda/kernels/byte_scales.cuh"
 #include "cuda/staging.hpp"
@@ -19,13 +17,9 @@ class Quantized {
  public:
   [[nodiscard]] static KernelSource source(const LayerKind& layer);
 
-  /// Lays the copies out from `workspace` on, which is a multiple of 256.
-  Quantized(const Call& call, const LayerKind& layer, std::uintptr_t workspace);
+  Quantized(const Call& call, const LayerKind& layer, Arena& arena);
 
-  /// A multiple of 256.
-  [[nodiscard]] std::size_t bytes() const { return bytes_; }
-
-  /// Fills them for the sequences that have at least `min_tokens` query rows.
+  /// Fills the copies for the sequences that have at least `min_tokens` query rows.
   void fill(Gpu& gpu, const Staging& from, int min_tokens, CUstream stream) const;
 
   Batch batch;  ///< The call's, but its keys are those of the copies.
@@ -37,7 +31,6 @@ class Quantized {
   const Call& call_;
   QuantizeConfig config_;
   float* centres_ = nullptr;
-  std::size_t bytes_ = 0;
 };
 
 }  // namespace onepass::cuda

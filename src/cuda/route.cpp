@@ -5,6 +5,7 @@
 #include "cuda/staging.hpp"
 #include "cuda/tiling.hpp"
 #include "cuda/variant.hpp"
+#include "cuda/workload.hpp"
 
 namespace onepass::cuda {
 namespace {
@@ -20,25 +21,20 @@ LayerKind layer_of(const Call& call) {
     fail(ErrorCode::kUnsupported, "CUDA takes no max_bias: pass alibi_slopes");
   require_cache_type("k", call.key_dtype, call);
   require_cache_type("v", call.value_dtype, call);
+  LayerKind layer = common_layer(call);
   // The softmax needs a positive scale. ALiBi's kernels apply the scale first, so they take any.
-  LayerKind layer{
-      .dtype = call.dtype,
-      .head_dim = call.head_dim,
-      .value_dim = call.value_dim,
-      .softcap = call.scores.softcap > 0,
-      .alibi = call.scores.alibi_slopes || call.scores.scale <= 0,
-      .cache_dtype = is_narrow(call.key_dtype) ? std::optional(call.key_dtype) : std::nullopt,
-      .float8_queries = call.query_dtype == DType::kFloat8,
-      .latent = call.qv.data != nullptr,
-      .paged = static_cast<bool>(call.batch.pages),
-      .batch_invariant = call.batch_invariant,
-      .quantize = call.quantize};
-  describe_variant(call, layer);
+  layer.alibi |= call.scores.scale <= 0;
+  if (is_narrow(call.key_dtype)) layer.cache_dtype = call.key_dtype;
+  layer.float8_queries = call.query_dtype == DType::kFloat8;
+  layer.latent = call.qv.data != nullptr;
+  layer.paged = static_cast<bool>(call.batch.pages);
+  layer.batch_invariant = call.batch_invariant;
+  layer.quantize = call.quantize;
   return layer;
 }
 
 /// The most query rows that a sequence may have and still be decoded.
-int decode_tokens(const Call& call, int multiprocessors) {
+int decode_tokens(const Call& call, const LayerKind& layer, int multiprocessors) {
   const Batch& batch = call.batch;
   const int queries = typical_tokens(batch, batch.queries);
   const int keys = lesser(typical_tokens(batch, batch.keys), call.visibility.left);
@@ -50,9 +46,10 @@ int decode_tokens(const Call& call, int multiprocessors) {
 
   const int short_query = greater(kSlabRows / batch.group, 1);
   if (likely_longest_query(call) <= short_query) return kMaxTokens;
-  // The prefill kernel does not split keys, so a few rows would leave most multiprocessors idle.
-  const Offset rows = Offset{batch.queries.entries} * batch.queries.tokens * batch.heads;
-  if (rows <= Offset{multiprocessors} * kSlabRows / 2 && keys >= 2048 + queries) return kMaxTokens;
+  if (keys <= 256 && !is_lossy) return 0;  // A second launch would cost more than it gains.
+  // Unless their keys are split, a few rows leave most multiprocessors idle.
+  const bool is_few = batch.query_rows() <= Offset{multiprocessors} * kSlabRows / 2;
+  if (is_few && keys >= 2048 + queries && (is_lossy || !may_split_keys(layer))) return kMaxTokens;
   return batch.queries.starts && batch.size > 1 ? short_query : 0;
 }
 
@@ -86,7 +83,7 @@ Route choose_route(const Call& call, const Architecture& architecture, int multi
     }
     route.decode_tokens = kMaxTokens;
   } else if (!call.batch_invariant && !call.dropout) {
-    route.decode_tokens = decode_tokens(call, multiprocessors);
+    route.decode_tokens = decode_tokens(call, route.layer, multiprocessors);
   }
   route.decodes = route.decode_tokens > 0;
   route.prefills = route.decode_tokens < kMaxTokens;

@@ -7,7 +7,6 @@ namespace onepass::cuda {
 namespace {
 
 constexpr int kVectorBytes = 16;
-constexpr std::uintptr_t kCopyAlignment = 256;
 
 HeadsTensor query_tensor(const Call& call, const HeadsView& view, int dim, DType dtype) {
   const Sequences& rows = call.batch.queries;
@@ -37,14 +36,15 @@ void copy(Gpu& gpu, CUstream stream, const CopyParams& params) {
 
 }  // namespace
 
-Staging::Staging(const Call& call, bool cache_in_place, std::uintptr_t workspace) {
+Staging::Staging(const Call& call, bool cache_in_place, Arena& arena) {
   const auto stage = [&](const HeadsTensor& tensor, bool in_place = false) {
     // An empty tensor is never read, but its tensor map must still be well formed.
-    if (tensor.elements() == 0) return Staged{tensor, dense_like(tensor, std::uintptr_t{1} << 40)};
+    if (tensor.elements() == 0) {
+      Arena nowhere(std::bit_cast<void*>(std::uintptr_t{1} << 40));
+      return Staged{tensor, dense_like(tensor, nowhere)};
+    }
     if (in_place || is_aligned(tensor)) return Staged{tensor, tensor};
-    const HeadsTensor dense = dense_like(tensor, workspace + bytes_);
-    bytes_ += round_up<std::uintptr_t>(dense.elements() * dense.element_bytes, kCopyAlignment);
-    return Staged{tensor, dense, true};
+    return Staged{tensor, dense_like(tensor, arena), true};
   };
   q = stage(query_tensor(call, call.q, call.head_dim, call.query_dtype));
   if (call.qv.data != nullptr) qv = stage(query_tensor(call, call.qv, call.value_dim, call.dtype));
@@ -67,10 +67,10 @@ bool Staging::is_aligned(const HeadsTensor& tensor) {
          address > kMaxBoxTokens * tensor.element_bytes * view.token_stride;
 }
 
-HeadsTensor Staging::dense_like(HeadsTensor tensor, std::uintptr_t address) {
+HeadsTensor Staging::dense_like(HeadsTensor tensor, Arena& arena) {
   tensor.dim = round_up(tensor.dim, kVectorBytes / tensor.element_bytes);
   const Offset token_stride = Offset{tensor.heads} * tensor.dim;
-  tensor.view = {.data = std::bit_cast<void*>(address),
+  tensor.view = {.data = arena.take(tensor.elements() * tensor.element_bytes),
                  .batch_stride = tensor.tokens * token_stride,
                  .token_stride = token_stride,
                  .head_stride = tensor.dim,

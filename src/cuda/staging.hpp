@@ -2,10 +2,8 @@
 // odd head size, goes through a dense copy in the caller's workspace.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "core/call.hpp"
+#include "cuda/arena.hpp"
 #include "cuda/gpu.hpp"
 #include "cuda/kernels/heads_tensor.cuh"
 
@@ -25,17 +23,13 @@ class Staging {
 
   [[nodiscard]] static KernelSource copy_source();
   [[nodiscard]] static bool is_aligned(const HeadsTensor& tensor);
-  [[nodiscard]] static HeadsTensor dense_like(HeadsTensor tensor, std::uintptr_t address);
+  [[nodiscard]] static HeadsTensor dense_like(HeadsTensor tensor, Arena& arena);
   [[nodiscard]] static bool is_cache_aligned(const Call& call);
 
   Staging() = default;
 
-  /// Lays the copies out from `workspace` on, which is a multiple of 256. K and V are never copied
-  /// if `cache_in_place`.
-  Staging(const Call& call, bool cache_in_place, std::uintptr_t workspace);
-
-  /// The workspace that the copies take, a multiple of 256.
-  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+  /// K and V are never copied if `cache_in_place`.
+  Staging(const Call& call, bool cache_in_place, Arena& arena);
 
   void copy_inputs(Gpu& gpu, CUstream stream) const;
   void copy_output(Gpu& gpu, CUstream stream) const;
@@ -45,9 +39,6 @@ class Staging {
   Staged k;
   Staged v;
   Staged out;
-
- private:
-  std::size_t bytes_ = 0;
 };
 
 }  // namespace onepass::cuda

@@ -70,13 +70,17 @@ TensorMap encode_page_map(const HeadsTensor& tensor) {
 CacheRows rows_of(const HeadsTensor& tensor) {
   const HeadsView& view = tensor.view;
   const int size = tensor.element_bytes;
+  const Offset offsets =
+      std::bit_cast<Offset>(view.data) |
+      (view.batch_stride | view.token_stride | view.head_stride | tensor.dim) * size;
   return {.bytes = {.data = view.data,
                     .batch_stride = view.batch_stride * size,
                     .token_stride = view.token_stride * size,
                     .head_stride = view.head_stride * size,
                     .dim_stride = view.dim_stride * size},
           .row_bytes = tensor.dim * size,
-          .element_shift = size - 1};
+          .element_shift = size - 1,
+          .is_in_words = view.dim_stride == 1 && offsets % 4 == 0};
 }
 
 }  // namespace onepass::cuda

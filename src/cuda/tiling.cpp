@@ -1,6 +1,5 @@
 #include "cuda/tiling.hpp"
 
-#include <algorithm>
 #include <array>
 #include <cmath>
 #include <numeric>
@@ -8,9 +7,11 @@
 #include <utility>
 
 #include "cuda/decode_tiling.hpp"
+#include "cuda/kernels/heads_tensor.cuh"
 #include "cuda/quantize.hpp"
 #include "cuda/variant.hpp"
 #include "cuda/warp_tiling.hpp"
+#include "cuda/workload.hpp"
 
 namespace onepass::cuda {
 namespace {
@@ -18,6 +19,8 @@ namespace {
 /// More slabs share each load of K and V and hide each other's latencies, but have fewer registers
 /// each, and make coarser work items. So a layer has up to three kernels, and a call picks one.
 constexpr std::array kSlabCounts{4, 3, 2, 1};
+
+constexpr int kStatisticsBytes = 2 * sizeof(float);
 
 /// Registers that a consumer needs besides its matrices.
 int spare_registers(const ForwardConfig& config) {
@@ -92,78 +95,61 @@ std::optional<ForwardConfig> fit(const LayerKind& layer, int slabs,
 }
 
 /// How many query heads share a tile. A count that does not divide a slab leaves rows spare, so it
-/// is taken only where the queries are too few to fill the slabs anyway.
+/// is taken only where the queries are too few to fill the slabs anyway, or to fill a tile.
 int heads_in_tile(const Batch& batch) {
   const int even_heads = std::gcd(int{batch.group}, kSlabRows);
   if (even_heads == batch.group || batch.group > kSlabRows) return even_heads;
-  const auto slabs = [&](int heads) {
-    return Offset{ceil_div(typical_tokens(batch, batch.queries), kSlabRows / heads)} *
-           (batch.group / heads);
+  const auto in_column = [&](int heads) {
+    return ceil_div(typical_tokens(batch, batch.queries), kSlabRows / heads);
   };
-  return slabs(batch.group) < slabs(even_heads) ? int{batch.group} : even_heads;
+  const double spare_allowed = in_column(even_heads) < kSlabCounts.front() ? 1.25 : 1;
+  const double even_slabs = 1.0 * in_column(even_heads) * batch.group / even_heads;
+  return in_column(batch.group) < spare_allowed * even_slabs ? int{batch.group} : even_heads;
 }
 
-/// What the host can tell of a call's work without reading a length.
-class Workload {
- public:
-  Workload(const Batch& batch, const Visibility& mask, int heads, int multiprocessors)
-      : multiprocessors_(multiprocessors),
-        heads_(heads),
-        packed_(batch.queries.starts && batch.size > 1) {
-    const int queries = greater(typical_tokens(batch, batch.queries), 1);
-    const int keys = lesser(typical_tokens(batch, batch.keys), kMaxTokens / mask.world_size);
-    const Sequence typical{.queries = {.length = queries},
-                           .keys = {.length = keys},
-                           .offset = keys * mask.world_size - queries};
-    keys_ = mask.keys_of(typical, queries / 2).size();
-    skewed_ = 2 * mask.keys_of(typical, 0).size() < mask.keys_of(typical, queries - 1).size();
-    slabs_in_column_ = ceil_div(queries, kSlabRows / heads_);
-    columns_ = 1.0 * batch.size * batch.heads / heads_;
+/// It has the finest tiles, which also suit a sequence that turns out too short to be split.
+ForwardConfig splitting_config(const LayerKind& layer, const Architecture& architecture) {
+  std::optional<ForwardConfig> config;
+  for (int slabs = 1; !config; ++slabs) config = fit(layer, slabs, architecture);
+  config->splits = true;
+  return *config;
+}
+
+ForwardConfig fastest_config(const Workload& workload, const LayerKind& layer,
+                             const Architecture& architecture) {
+  ForwardConfig best;
+  double best_time = HUGE_VAL;
+  for (const int slabs : kSlabCounts) {
+    const std::optional<ForwardConfig> config = fit(layer, slabs, architecture);
+    if (!config || workload.time_with(*config) >= best_time) continue;
+    best = *config;
+    best_time = workload.time_with(best);
+    if (layer.batch_invariant) break;
   }
-
-  [[nodiscard]] int heads() const { return heads_; }
-
-  /// The last items cost more than twice the first, as under a causal mask.
-  [[nodiscard]] bool skewed() const { return skewed_; }
-
-  /// The time to run with `config`, in units of one slab times one key.
-  [[nodiscard]] double time_with(const ForwardConfig& config,
-                                 const Architecture& architecture) const {
-    const double share = columns_ * slabs_in_column_ / multiprocessors_;
-    const double waves = columns_ * ceil_div(slabs_in_column_, config.slabs) / multiprocessors_;
-    const int tile = lesser(config.slabs, slabs_in_column_);
-    const double busiest = skewed_ ? std::max(share, 2.0 * tile) + tile / 4.0
-                                   : share + (std::ceil(waves) - waves) * tile;
-    if (!architecture.is_hopper()) {
-      // A block's spare rows cost as much as the others, and one slab waits for shared memory.
-      const double spare = packed_ ? (config.slabs - 1) / 2.0 : slabs_in_column_ % config.slabs;
-      return busiest * (1 + spare / slabs_in_column_) * (config.slabs == 1 ? 1.15 : 1);
-    }
-    // As measured: an item's start and end cost as much as some keys, and two warpgroups cannot
-    // hide the exponentials of a small head.
-    if (config.slabs == 4) return busiest * (keys_ + 60) * 1.02;
-    if (config.slabs == 3) return busiest * (keys_ + 110);
-    return busiest * (keys_ + 110) * (config.value_dim <= 96 ? 1.2 : 1.04);
-  }
-
- private:
-  int multiprocessors_;
-  int heads_;
-  bool packed_;
-  int keys_ = 0;  ///< That a typical query sees.
-  bool skewed_ = false;
-  int slabs_in_column_ = 0;
-  double columns_ = 0;
-};
+  return best;
+}
 
 }  // namespace
 
-int typical_tokens(const Batch& batch, const Sequences& sequences) {
-  return sequences.starts ? ceil_div(sequences.tokens, greater(batch.size, 1)) : sequences.tokens;
+bool may_split_keys(const LayerKind& layer) {
+  return !layer.batch_invariant && !layer.dropout && !variant_config(layer).sparse;
+}
+
+PartStore Tiling::take_parts(Arena& arena) const {
+  if (planner.parts == 1) return {};
+  const Batch& batch = planner.batch;
+  const auto take = [&](Offset columns, int element_bytes) {
+    return HeadsView{.data = arena.take(batch.query_rows() * columns * element_bytes),
+                     .batch_stride = batch.queries.tokens * (batch.heads * columns),
+                     .token_stride = batch.heads * columns,
+                     .head_stride = columns};
+  };
+  return {.outs = take(Offset{planner.parts} * config.value_dim, kElementBytes),
+          .statistics = take(planner.parts, kStatisticsBytes)};
 }
 
 Tiling choose_tiling(const Call& call, const LayerKind& layer, int decode_tokens,
-                     const Architecture& architecture, int multiprocessors) {
+                     const Architecture& architecture, int multiprocessors, int most_parts) {
   // Beside the decode kernel, most sequences and about half of the multiprocessors are that one's.
   Batch batch = call.batch;
   if (decode_tokens > 0) {
@@ -173,15 +159,18 @@ Tiling choose_tiling(const Call& call, const LayerKind& layer, int decode_tokens
   // Under a variant, each head may have tiles of its own.
   const int heads = call.is_variant() ? 1 : heads_in_tile(batch);
   const bool shares_gpu = decode_tokens > 0 && architecture.is_hopper();
-  const Workload workload(batch, call.visibility, heads, multiprocessors / (shares_gpu ? 2 : 1));
-  ForwardConfig best;
-  double best_time = HUGE_VAL;
-  for (const int slabs : kSlabCounts) {
-    const std::optional<ForwardConfig> config = fit(layer, slabs, architecture);
-    if (!config || workload.time_with(*config, architecture) >= best_time) continue;
-    best = *config;
-    best_time = workload.time_with(best, architecture);
-    if (layer.batch_invariant) break;
+  const Workload workload(batch, call.visibility, heads, architecture,
+                          multiprocessors / (shares_gpu ? 2 : 1));
+  ForwardConfig best = fastest_config(workload, layer, architecture);
+  // The parts take a workspace for every row of q, also for those that decode.
+  const Offset affordable =
+      Offset{multiprocessors} * 1024 / greater<Offset>(call.batch.query_rows(), 1);
+  KeySplit split;
+  if (affordable > 1 && may_split_keys(layer)) {
+    const ForwardConfig splitting = splitting_config(layer, architecture);
+    split =
+        workload.best_split(splitting, static_cast<int>(lesser<Offset>(affordable, most_parts)));
+    if (split.parts > 1) best = splitting;
   }
   Tiling tiling{.config = best, .threads = best.threads(), .shared_bytes = kSharedBytes};
   if (!architecture.is_hopper()) {
@@ -193,11 +182,11 @@ Tiling choose_tiling(const Call& call, const LayerKind& layer, int decode_tokens
   // Only items of unequal cost gain from being sorted over many heads.
   tiling.planner = {.batch = call.batch,
                     .visibility = call.visibility,
-                    .tile = {.heads = workload.heads(),
-                             .slab_tokens = kSlabRows / workload.heads(),
-                             .slabs = best.slabs},
+                    .tile = {.heads = heads, .slab_tokens = kSlabRows / heads, .slabs = best.slabs},
                     .section_items = workload.skewed() || call.sparsity ? 2 * blocks : blocks / 2,
-                    .min_tokens = decode_tokens + 1};
+                    .min_tokens = decode_tokens + 1,
+                    .parts = split.parts,
+                    .min_split_keys = split.min_keys};
   return tiling;
 }
 
@@ -208,6 +197,7 @@ std::vector<ForwardConfig> forward_configs(const LayerKind& layer,
     if (const auto config = fit(layer, slabs, architecture)) configs.push_back(*config);
     if (layer.batch_invariant && !configs.empty()) break;
   }
+  if (may_split_keys(layer)) configs.push_back(splitting_config(layer, architecture));
   return configs;
 }
 

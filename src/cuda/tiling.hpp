@@ -5,8 +5,10 @@
 
 #include "core/call.hpp"
 #include "core/portable/planner.hpp"
+#include "cuda/arena.hpp"
 #include "cuda/kernels/architectures.cuh"
 #include "cuda/kernels/forward_config.cuh"
+#include "cuda/kernels/forward_params.cuh"
 #include "onepass/system.hpp"
 
 namespace onepass::cuda {
@@ -16,14 +18,19 @@ struct Tiling {
   Planner planner;
   int threads = 0;
   int shared_bytes = 0;
+
+  [[nodiscard]] PartStore take_parts(Arena& arena) const;
 };
+
+constexpr int kMostParts = 64;
+
+/// Whether the prefill kernel may split a tile's keys among several multiprocessors.
+[[nodiscard]] bool may_split_keys(const LayerKind& layer);
 
 /// For the segments of `call` that have more than `decode_tokens` query rows.
 [[nodiscard]] Tiling choose_tiling(const Call& call, const LayerKind& layer, int decode_tokens,
-                                   const Architecture& architecture, int multiprocessors);
-
-/// The mean length of a sequence, as far as the host knows it.
-[[nodiscard]] int typical_tokens(const Batch& batch, const Sequences& sequences);
+                                   const Architecture& architecture, int multiprocessors,
+                                   int most_parts);
 
 [[nodiscard]] std::vector<ForwardConfig> forward_configs(const LayerKind& layer,
                                                          const Architecture& architecture);

@@ -87,7 +87,12 @@ void fill_tables(Table* tables, const Function* function) {
 
 }  // namespace
 
-void describe_variant(const Call& call, LayerKind& layer) {
+LayerKind common_layer(const Call& call) {
+  LayerKind layer{.dtype = call.dtype,
+                  .head_dim = call.head_dim,
+                  .value_dim = call.value_dim,
+                  .softcap = call.scores.softcap > 0,
+                  .alibi = static_cast<bool>(call.scores.alibi_slopes)};
   if (call.sparsity) layer.mask = kind_of(call.sparsity->pattern);
   if (call.bias) {
     layer.bias_dtype = call.bias.dtype;
@@ -96,6 +101,11 @@ void describe_variant(const Call& call, LayerKind& layer) {
   layer.dropout = static_cast<bool>(call.dropout);
   layer.mask_function = call.mask_function;
   layer.score_function = call.score_function;
+  return layer;
+}
+
+bool adjusts_scores(const LayerKind& layer) {
+  return layer.softcap || layer.alibi || variant_config(layer).in_nats();
 }
 
 VariantConfig variant_config(const LayerKind& layer) {
@@ -134,10 +144,10 @@ std::string variant_key(const LayerKind& layer) {
   return key + functions_text(layer);
 }
 
-void fill_variant(VariantParams& params, const Call& call, std::uintptr_t tile_memory) {
+void fill_variant(VariantParams& params, const Call& call, int* tile_memory) {
   if (call.sparsity) {
     params.sparsity = *call.sparsity;
-    if (!params.sparsity.has_memory()) params.sparsity.place_at(std::bit_cast<void*>(tile_memory));
+    if (!params.sparsity.has_memory()) params.sparsity.place_at(tile_memory);
   }
   params.bias = call.bias;
   params.dropout = call.dropout;

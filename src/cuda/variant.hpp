@@ -11,8 +11,11 @@
 
 namespace onepass::cuda {
 
-/// Sets the fields of `layer` that describe the call's variant.
-void describe_variant(const Call& call, LayerKind& layer);
+/// What both passes need to know of a call: its sizes, score options and variant.
+[[nodiscard]] LayerKind common_layer(const Call& call);
+
+/// Whether a score is anything but `scale * q · k` before it is masked.
+[[nodiscard]] bool adjusts_scores(const LayerKind& layer);
 
 [[nodiscard]] VariantConfig variant_config(const LayerKind& layer);
 
@@ -30,7 +33,7 @@ CUfunction variant_kernel(Gpu& gpu, const KernelKey& key, const LayerKind& layer
 }
 
 /// If the caller brought no tiles, they lie at `tile_memory`.
-void fill_variant(VariantParams& params, const Call& call, std::uintptr_t tile_memory);
+void fill_variant(VariantParams& params, const Call& call, int* tile_memory);
 
 /// Whether the copy engine can bring the layer's bias, if there is room for it.
 [[nodiscard]] bool has_bias_tiles(const LayerKind& layer);

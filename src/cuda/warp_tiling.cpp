@@ -40,7 +40,7 @@ std::optional<ForwardConfig> fit_warps(ForwardConfig config, const LayerKind& la
 
 BackwardConfig fit_warps(BackwardConfig config, const LayerKind& layer,
                          const Architecture& architecture) {
-  const bool is_plain = variant_config(layer).is_plain() && !layer.softcap && !layer.alibi;
+  const bool is_plain = variant_config(layer).is_plain() && !adjusts_scores(layer);
   const int tile_registers = is_plain ? 192 : 160;
   for (;; config.query_rows /= 2) {
     const GradientShape shape{config};

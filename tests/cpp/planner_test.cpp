@@ -203,6 +203,40 @@ TEST(Planner, CoversEveryVisiblePairExactlyOnce) {
   }
 }
 
+TEST(Planner, SplitsKeysIntoWholeBlocksThatCoverEachTileOnce) {
+  for (int seed = 0; seed < kSeeds; ++seed) {
+    Sample sample(seed);
+    const int block_keys = sample.random.between(1, 8);
+    Planner split = sample.planner;
+    split.parts = sample.random.between(2, 5);
+    split.min_split_keys = sample.random.between(0, 20);
+    for (int run = 0; run < split.runs(); ++run) {
+      const int tiles = sample.planner.items_in(run);
+      ASSERT_EQ(split.items_in(run), tiles * split.parts);
+      for (int tile = 0; tile < tiles; ++tile) {
+        const WorkItem whole = sample.planner.item(run, tile);
+        int next_key = whole.keys.begin;
+        for (int part = 0; part < split.parts; ++part) {
+          const WorkItem item = split.item(run, part * tiles + tile);
+          const bool is_split = whole.sequence.keys.length >= split.min_split_keys;
+          ASSERT_EQ(item.part, is_split ? part : -1);
+          ASSERT_EQ(item.queries.size(), is_split || part == 0 ? whole.queries.size() : 0);
+          const Range keys =
+              is_split ? split.keys_of_part(item, whole.keys.begin, block_keys) : item.keys;
+          if (keys.empty()) {
+            ASSERT_TRUE(!is_split || keys.begin >= whole.keys.end) << "seed " << seed;
+            continue;
+          }
+          ASSERT_EQ(keys.begin, next_key) << "seed " << seed;
+          ASSERT_EQ((keys.begin - whole.keys.begin) % block_keys, 0) << "seed " << seed;
+          next_key = keys.end;
+        }
+        ASSERT_EQ(next_key - whole.keys.begin, whole.keys.size()) << "seed " << seed;
+      }
+    }
+  }
+}
+
 TEST(Planner, FinishesEachSectionLongestFirstBeforeTheNext) {
   for (int seed = 0; seed < kSeeds; ++seed) {
     Random random(seed);

@@ -102,6 +102,16 @@ struct Batch {
 
   [[nodiscard]] constexpr int kv_heads() const { return group.quotient(heads); }
 
+  /// Of all heads, padding included.
+  [[nodiscard]] constexpr Offset query_rows() const {
+    return Offset{queries.entries} * queries.tokens * heads;
+  }
+
+  /// Whether finding a sequence reads memory.
+  [[nodiscard]] constexpr bool has_lengths() const {
+    return queries.has_lengths() || keys.has_lengths() || total_keys;
+  }
+
   /// Every query row belongs to one segment. The segments are the sequences and, if the queries
   /// are packed, two that are all padding: the rows before the first and after the last sequence.
   [[nodiscard]] constexpr int segments() const { return queries.starts ? size + 2 : size; }
@@ -120,6 +130,13 @@ struct Batch {
         total_keys ? total_keys.clamped_at(segment, kMaxTokens) : sequence.keys.length;
     sequence.offset = total - sequence.queries.length;
     return sequence;
+  }
+
+  /// The sequence that a row of q belongs to or, if the row is in none, one that is next to it.
+  [[nodiscard]] constexpr Sequence sequence_at(int entry, int token) const {
+    if (size == 0) return {};
+    const auto start_of = [&](int sequence) { return queries.start(sequence); };
+    return (*this)[queries.starts ? last_at_or_before(token, size, start_of) : entry];
   }
 };
 

@@ -48,6 +48,7 @@ class PrefixPlan {
     return words_[1 + Offset{field} * sequences_ + index];
   }
 
+  constexpr explicit operator bool() const { return words_ != nullptr; }
   [[nodiscard]] constexpr bool has_groups() const { return words_ != nullptr && words_[0] != 0; }
   constexpr void set_has_groups(bool any) const { words_[0] = any ? 1 : 0; }
 

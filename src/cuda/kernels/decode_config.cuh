@@ -8,6 +8,9 @@ namespace onepass::cuda {
 /// A cache's values in each 16 bits.
 constexpr int values_per_unit(DType dtype) { return is_narrow(dtype) ? 2 * values_in(dtype) : 1; }
 
+/// Of a row's result over some of its keys.
+constexpr int record_floats(int value_dim) { return value_dim + 4; }
+
 struct DecodeConfig {
   DType dtype = DType::kBFloat16;
   DType cache_dtype = DType::kBFloat16;
@@ -43,9 +46,17 @@ struct DecodeConfig {
   /// An output that is too wide for one warp's registers is halved between two.
   [[nodiscard]] constexpr int value_parts() const { return wide || value_dim > 128 ? 2 : 1; }
 
+  /// The rows of all warps together, if several may take other keys for the same rows. Or else 1.
+  [[nodiscard]] constexpr int handed_rows() const { return wide || invariant ? 1 : tile_rows(); }
+
   /// The keys that a whole warpgroup of the decode kernel takes at once. 0 if it cannot.
   [[nodiscard]] constexpr int warpgroup_keys() const {
     return hopper && !is_narrow(cache_dtype) && value_parts() == 1 && !invariant ? 64 : 0;
+  }
+
+  /// Whether warpgroups take the steps of a tile that has so many rows.
+  [[nodiscard]] constexpr bool works_together(int rows) const {
+    return warpgroup_keys() > 0 && rows > kSlabRows / 2;
   }
 
   /// The output columns of one `wgmma` in the latent kernel.
@@ -64,8 +75,8 @@ struct DecodeConfig {
   /// Elsewhere than on Hopper, what a launch leaves is L1, which the loads in flight need.
   [[nodiscard]] constexpr int shared_bytes() const {
     if (hopper) return kSharedBytes;
-    // A stage also holds scales, and at a piece's end the results of all warps but one.
-    const int handovers = (wide ? 1 : 3) * (64 * value_dim / value_parts() + 512);
+    // A stage also holds scales, and at a piece's end the warps' results.
+    const int handovers = handed_rows() * 4 * record_floats(value_dim);
     const int stage = greater(block_bytes() + (wide ? 0 : 1024), round_up(handovers, 1024));
     return stages * stage + (wide ? tile_bytes(tile_rows(), query_columns()) + 3 * 1024 : 8 * 1024);
   }

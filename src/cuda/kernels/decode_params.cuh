@@ -23,6 +23,9 @@ struct PartialStore {
   int member_rows = 0;
   /// Zero before and after the kernel: one for each worker, then one for each sequence and column.
   unsigned* arrivals = nullptr;
+  /// If given, the next kernel merges the tasks that share no prefix, and this is its list:
+  /// (2, workers) pieces, which have no rows where a worker has no such piece.
+  Piece* left_pieces = nullptr;
 };
 
 /// The part of a plan that holds each block's pieces, ready to start on.
@@ -40,8 +43,6 @@ struct ReadyShares {
   OfBlock blocks[kMaxBlocks];
 };
 
-constexpr int record_floats(int value_dim) { return value_dim + 4; }
-
 struct DecodeParams {
   CacheSource k;
   CacheSource v;
@@ -55,10 +56,16 @@ struct DecodeParams {
   ScoreParams scores;
   Scales scales;
   PartialStore partials;
-  float prefill_cost = 0;  ///< See `Share`.
+  float prefill_cost = 0;       ///< See `Share`.
+  bool has_many_tasks = false;  ///< Blocks should overlap small pieces, rather than hurry each.
   const ReadyShares* ready = nullptr;
   unsigned long long signature = 0;  ///< Of this layer. It is not 0.
   VariantParams variant;
+
+  /// Whether a block reads memory to find its pieces.
+  [[nodiscard]] constexpr bool looks_up_pieces() const {
+    return ready != nullptr || planner.batch.has_lengths() || planner.plan;
+  }
 };
 
 constexpr int kPlanThreads = 256;

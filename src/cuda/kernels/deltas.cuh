@@ -15,14 +15,10 @@ namespace onepass::cuda {
 /// One row of q, as its sequence numbers it.
 class Query {
  public:
-  Query(const DeltaParams& params, int entry, int token) : params_(params) {
-    const Batch& batch = params.batch;
-    if (batch.size == 0) return;
-    const auto start_of = [&](int sequence) { return batch.queries.start(sequence); };
-    sequence_ =
-        batch[batch.queries.starts ? last_at_or_before(token, batch.size, start_of) : entry];
-    query_ = token - sequence_.queries.first_row;
-  }
+  Query(const DeltaParams& params, int entry, int token)
+      : params_(params),
+        sequence_(params.batch.sequence_at(entry, token)),
+        query_(token - sequence_.queries.first_row) {}
 
   [[nodiscard]] bool is_padding() const { return query_ < 0 || query_ >= sequence_.queries.length; }
 
@@ -37,7 +33,7 @@ class Query {
  private:
   const DeltaParams& params_;
   Sequence sequence_;
-  int query_ = 0;
+  int query_;
 };
 
 inline float dot_product(const Words<4>& a, const Words<4>& b) {

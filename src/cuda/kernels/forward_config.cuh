@@ -34,6 +34,7 @@ struct ForwardConfig {
   bool gather = false;     ///< K and V are copied in small groups of rows, as pages need.
   bool invariant = false;  ///< Blocks lie on a fixed grid, and the softmax checks maxima first.
   bool sums_dq = false;    ///< It is no prefill, but the backward pass for dQ.
+  bool splits = false;     ///< Items may have only a part of their rows' keys.
 
   int slabs = 2;       ///< Warpgroups that multiply. One more loads.
   int key_rows = 128;  ///< Keys in a block, a multiple of 16.

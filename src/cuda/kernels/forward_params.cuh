@@ -5,6 +5,7 @@
 #include "core/portable/score_options.hpp"
 #include "core/portable/views.hpp"
 #include "cuda/kernels/byte_scales.cuh"
+#include "cuda/kernels/forward_config.cuh"
 #include "cuda/kernels/variant_params.cuh"
 
 namespace onepass::cuda {
@@ -29,7 +30,8 @@ struct ScoreParams {
 struct CacheRows {
   HeadsView bytes;  ///< Its strides count bytes.
   int row_bytes = 0;
-  int element_shift = 0;  ///< 1 for elements of two bytes, or 0.
+  int element_shift = 0;     ///< 1 for elements of two bytes, or 0.
+  bool is_in_words = false;  ///< Each row is a run of aligned words of four bytes.
 };
 
 struct CacheSource {
@@ -45,6 +47,14 @@ struct DqParams {
   int columns = 0;
 };
 
+/// Where the items of split keys leave their results. A row's parts are neighbours.
+struct PartStore {
+  HeadsView outs;  ///< Normalised, and in out's type.
+  HeadsView statistics;
+};
+
+constexpr int kMergeThreads = 256;
+
 struct ForwardParams {
   TensorMap q;
   CacheRows query_rows;  ///< In place of `q`, where there is no copy engine.
@@ -53,6 +63,7 @@ struct ForwardParams {
   CacheSource v;
   HeadsView out;
   HeadsView lse;
+  PartStore parts;
   Planner planner;
   ScoreParams scores;
   int most_items = 0;  ///< `planner.most_items()`.
@@ -66,6 +77,11 @@ struct ForwardParams {
   VariantParams variant;
   TensorMap bias;  ///< If it comes in tiles.
   DqParams dq_pass;
+
+  /// Whether the copy engine is of little use, since few groups of rows lie in one page.
+  [[nodiscard]] constexpr bool has_small_pages() const {
+    return planner.batch.pages && planner.batch.pages.size < kPageGroupRows;
+  }
 
   [[nodiscard]] constexpr bool draws_first_ticket() const { return runs_beside; }
 };

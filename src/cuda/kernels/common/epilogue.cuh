@@ -25,8 +25,8 @@ inline ClosedRow close_row(const ScoreParams& options, int head, float reference
       .lse = maximum(row.lse, sink) + binary_log(1 + smaller_share) * kLn2};
 }
 
-/// Writes LSE, and returns what the summed output must be multiplied by.
-template <typename AnySoftmax>
+/// Writes LSE, or a part's statistics, and returns what the summed output must be multiplied by.
+template <ForwardConfig kConfig, typename AnySoftmax>
 PerRow<float> close_softmax(const AnySoftmax& softmax, const ForwardParams& params,
                             const WorkItem& item, const Slab& slab) {
   // A quad's even lanes work on its upper row, and its odd lanes on its lower one.
@@ -36,10 +36,16 @@ PerRow<float> close_softmax(const AnySoftmax& softmax, const ForwardParams& para
   const PerRow<float>& sums = softmax.partial_sums();
   const float pair_total = sums.pick(half) + from_lane_xor(sums.pick(1 - half), 1);
   const float total = pair_total + from_lane_xor(pair_total, 2);
-  const auto [factor, lse] = close_row(params.scores, row.head, softmax.references().pick(half),
-                                       row.query < span.length ? total : 0);
-  if (params.lse.data != nullptr && row.query < slab.queries.end && lane_in_quad() < 2) {
-    *params.lse.row<float>(span.batch, span.first_row + row.query, row.head) = lse;
+  const Statistics statistics{softmax.references().pick(half), row.query < span.length ? total : 0};
+  const bool writes = row.query < slab.queries.end && lane_in_quad() < 2;
+  const int token = span.first_row + row.query;
+  auto [factor, lse] = close_row(params.scores, row.head, statistics.reference, statistics.sum);
+  if (kConfig.splits && item.part >= 0) {
+    factor = statistics.sum == 0 ? 0 : reciprocal(statistics.sum);  // The merge adds the sink.
+    if (writes)
+      params.parts.statistics.row<Statistics>(span.batch, token, row.head)[item.part] = statistics;
+  } else if (params.lse.data != nullptr && writes) {
+    *params.lse.row<float>(span.batch, token, row.head) = lse;
   }
   const float scaled = kVariant.dropout ? factor * params.variant.dropout.scale : factor;
   const PerRow<float> own_first{{scaled, from_lane_xor(scaled, 1)}};
@@ -48,7 +54,7 @@ PerRow<float> close_softmax(const AnySoftmax& softmax, const ForwardParams& para
 
 /// Writes `output * factor`. `exchange.transpose` regroups a quad's words, so that each lane gets
 /// neighbouring columns and stores them at once.
-template <DType kType, int kColumns, typename Exchange>
+template <ForwardConfig kConfig, int kColumns, typename Exchange>
 void store_output(Accumulator<kColumns>& output, const PerRow<float>& factor, Exchange& exchange,
                   const ForwardParams& params, const WorkItem& item, const Slab& slab) {
   constexpr int kWords = Exchange::kWords;
@@ -58,13 +64,15 @@ void store_output(Accumulator<kColumns>& output, const PerRow<float>& factor, Ex
   constexpr int kBatch = 4;
 
   const Span& span = item.sequence.queries;
+  const bool is_part = kConfig.splits && item.part >= 0;
+  const HeadsView& out = is_part ? params.parts.outs : params.out;
+  const int parts_column = is_part ? item.part * kColumns : 0;
   unrolled<2>([&](int half) {
     const Row row = row_of(params, item, slab, half);
     const bool is_spare = row.query >= slab.queries.end;
     const int first_column = lane_in_quad() * kPieceColumns;
-    unsigned short* to =
-        params.out.row<unsigned short>(span.batch, span.first_row + row.query, row.head) +
-        first_column;
+    unsigned short* to = out.row<unsigned short>(span.batch, span.first_row + row.query, row.head) +
+                         (parts_column + first_column);
     // A few pieces are exchanged before any is stored, so that their latencies overlap.
     unrolled<ceil_div(kPieces, kBatch)>([&](int batch) {
       Words<kWords> pieces[kBatch] = {};
@@ -72,7 +80,7 @@ void store_output(Accumulator<kColumns>& output, const PerRow<float>& factor, Ex
         const int pair = batch * kBatch * kWords + index;
         if (pair >= kPairs) return;
         Words<kWords>& piece = pieces[index / kWords];
-        piece.word[index % kWords] = narrow_pair<kType>(
+        piece.word[index % kWords] = narrow_pair<kConfig.dtype>(
             output.at(half, 2 * pair) * factor[half], output.at(half, 2 * pair + 1) * factor[half]);
         if (index % kWords == kWords - 1 || pair == kPairs - 1) piece = exchange.transpose(piece);
       });

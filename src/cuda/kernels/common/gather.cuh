@@ -17,9 +17,11 @@ void copy_async(unsigned to, const void* from, bool enabled) {
         "l"(from), "r"(static_cast<int>(enabled))
         : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
-                 "r"(enabled ? kBytes : 0)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, p; }" ::
+            "r"(to),
+        "l"(from), "r"(static_cast<int>(enabled)), "n"(kBytes)
+        : "memory");
   }
 }
 
@@ -66,46 +68,73 @@ class KeyPlace {
   int token_ = -1;
 };
 
-/// For a cache with odd strides or sizes.
-inline Words<4> load_chunk_by_bytes(const char* row, int first_byte, const CacheRows& cache) {
-  unsigned long long halves[2] = {};
-#pragma unroll 1
-  for (int byte = lesser(15, cache.row_bytes - 1 - first_byte); row != nullptr && byte >= 0;
-       --byte) {
+/// For a cache with odd strides or sizes: the word at `first_byte` of a row.
+inline unsigned load_word_by_bytes(const char* row, int first_byte, const CacheRows& cache) {
+  unsigned word = 0;
+  unrolled<4>([&](int byte) {
     const int offset = first_byte + byte;
-    const auto value =
-        static_cast<unsigned char>(row[(offset >> cache.element_shift) * cache.bytes.dim_stride +
-                                       (offset & cache.element_shift)]);
-    halves[1] = halves[1] << 8 | halves[0] >> 56;
-    halves[0] = halves[0] << 8 | value;
-  }
-  const auto word = [&](int i) { return static_cast<unsigned>(halves[i / 2] >> i % 2 * 32); };
-  return {word(0), word(1), word(2), word(3)};
+    if (row == nullptr || offset >= cache.row_bytes) return;
+    const char value = row[(offset >> cache.element_shift) * cache.bytes.dim_stride +
+                           (offset & cache.element_shift)];
+    word |= unsigned{static_cast<unsigned char>(value)} << 8 * byte;
+  });
+  return word;
 }
 
-/// The warp copies `kRows` rows to `tile`, from `first_row` on. Their addresses are in the lanes
-/// from `first_lane` on. Absent rows, and bytes past a row's end, become zeros.
-template <bool kAligned, int kRows = kPageGroupRows, int kTileRows, int kColumns>
-void gather_rows(SharedTile<kTileRows, kColumns>& tile, int first_row, const char* own_row,
-                 int first_lane, const CacheRows& cache) {
-  constexpr int kChunks = kColumns / 8;
-  constexpr int kLanes = kChunks > 4 || kRows < 8 ? 8 : 4;  // On one row.
-#pragma unroll kAligned&& kChunks <= 32 ? kPageGroupRows : 1
-  for (int first = 0; first < kRows; first += kWarpThreads / kLanes) {
-    const int row = first + lane_index() / kLanes;
+/// The warp copies `kRows` rows of any layout.
+template <int kRows, int kTileRows, int kColumns>
+void gather_bytes(SharedTile<kTileRows, kColumns>& tile, int first_row, const char* own_row,
+                  int first_lane, const CacheRows& cache) {
+#pragma unroll 1
+  for (int row = 0; row < kRows; ++row) {
     const char* from = from_lane(own_row, first_lane + row);
-#pragma unroll kAligned ? kChunks : 1
-    for (int step = 0; step < kChunks; step += kLanes) {
-      const int chunk = step + lane_index() % kLanes;
-      if (step + kLanes > kChunks && chunk >= kChunks) continue;
-      Words<4>& to = tile.chunk_at(first_row + row, chunk);
-      if constexpr (kAligned) {
-        copy_async<16>(shared_address(&to), from + 16 * chunk,
-                       from != nullptr && 16 * chunk < cache.row_bytes);
-      } else {
-        to = load_chunk_by_bytes(from, 16 * chunk, cache);
-      }
+#pragma unroll 1
+    for (int word = lane_index(); word < kColumns / 2; word += kWarpThreads) {
+      tile.chunk_at(first_row + row, word / 4).word[word % 4] =
+          load_word_by_bytes(from, 4 * word, cache);
     }
+  }
+}
+
+/// The same for rows of aligned pieces of `kBytes`. With small pages a loading warp is bound by
+/// these instructions, so all that can be is a constant offset.
+template <int kBytes, int kRows, int kTileRows, int kColumns>
+void gather_pieces(SharedTile<kTileRows, kColumns>& tile, int first_row, const char* own_row,
+                   int first_lane, int row_bytes) {
+  using Tile = SharedTile<kTileRows, kColumns>;
+  constexpr int kTileBytes = 2 * kColumns;
+  constexpr int kSpan = kTileBytes > 64 || kRows < 8 ? kPanelRowBytes : 64;  // Of a row, at once.
+  constexpr int kLanes = kSpan / kBytes;
+  const int lanes_row = lane_index() / kLanes;
+  const int lanes_byte = lane_index() % kLanes * kBytes;
+  const unsigned to =
+      shared_address(&tile.chunk_at(first_row + lanes_row, lanes_byte / 16)) + lanes_byte % 16;
+  // An absent row is marked by its sign, which one instruction tests.
+  const Offset own = own_row == nullptr ? -kPanelRowBytes : reinterpret_cast<Offset>(own_row);
+#pragma unroll kColumns <= 256 ? kPageGroupRows : 1
+  for (int row = 0; row < kRows; row += kWarpThreads / kLanes) {
+    const char* from = from_lane(reinterpret_cast<const char*>(own), first_lane + lanes_row + row);
+    const bool is_present = static_cast<int>(reinterpret_cast<Offset>(from) >> 32) >= 0;
+    unrolled<Tile::kPanels>([&](int panel) {
+      const int byte = panel * kPanelRowBytes + lanes_byte;
+      if (panel * kPanelRowBytes + kSpan > kTileBytes && byte >= kTileBytes) return;
+      copy_async<kBytes>((to ^ row % 8 * 16) + row * kPanelRowBytes + panel * Tile::kPanelBytes,
+                         from + lanes_byte + panel * kPanelRowBytes,
+                         is_present && byte < row_bytes);
+    });
+  }
+}
+
+/// The warp copies `kRows` rows to `tile`, from `first_row` on, which is a multiple of `kRows`.
+/// Their addresses are in the lanes from `first_lane` on. Absent rows, and bytes past a row's end,
+/// become zeros.
+template <bool kAligned, int kRows = kPageGroupRows, typename Tile>
+void gather_rows(Tile& tile, int first_row, const char* own_row, int first_lane,
+                 const CacheRows& cache) {
+  if (kAligned || cache.is_in_words) {
+    gather_pieces<kAligned ? 16 : 4, kRows>(tile, first_row, own_row, first_lane, cache.row_bytes);
+  } else {
+    gather_bytes<kRows>(tile, first_row, own_row, first_lane, cache);
   }
 }
 

@@ -15,4 +15,11 @@ inline void let_next_kernel_start() {
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
+/// Both, so that the next kernel may read this one's inputs without waiting. One that `runs_beside`
+/// the kernel before it, of the same call, counts on that.
+inline void follow_previous_kernel(bool runs_beside = false) {
+  if (!runs_beside) wait_for_previous_kernel();
+  let_next_kernel_start();
+}
+
 }  // namespace onepass::cuda

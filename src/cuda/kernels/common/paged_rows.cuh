@@ -62,6 +62,7 @@ class PagedRows {
     gathered_groups_ = lanes_where(wanted && !is_box);
     if (gathered_groups_ == 0 && !every_row) return;
     unrolled<kRounds>([&](int round) {
+      if (round * kWarpThreads >= run.rows) return;
       const int row = lesser(round * kWarpThreads + lane_index(), kRows - 1);
       rows_[round] = KeyPlace(pages, run.span, run.keys, run.first_key + row);
     });
@@ -80,14 +81,12 @@ class PagedRows {
     }
     if (gathered_groups_ == 0) return;
 #pragma unroll 1
-    for (int group = 0; group < kGroups; ++group) {
-      if ((gathered_groups_ >> group & 1) == 0) continue;
+    for (int round = 0; round < kRounds; ++round) {
+      const unsigned groups = gathered_groups_ >> 2 * round & 3;
+      if (groups == 0) continue;
       KeyPlace place;
-      unrolled<kRounds>([&](int round) { place.take_if(group / 2 == round, rows_[round]); });
-      (gather_rows<kAligned>(to.tile, first_row + group * kPageGroupRows,
-                             place.row_in<char>(pages_, to.source.rows.bytes, head),
-                             group % 2 * kPageGroupRows, to.source.rows),
-       ...);
+      unrolled<kRounds>([&](int index) { place.take_if(index == round, rows_[index]); });
+      (gather_groups(to, first_row + round * kWarpThreads, groups, place, head), ...);
     }
     if constexpr (!kAligned) publish_to_async_units();
   }
@@ -125,6 +124,18 @@ class PagedRows {
       const Slot slot = slot_of(group);
       if ((boxes_ >> group & 1) != 0 && elected()) body(group, slot);
     }
+  }
+
+  /// Each lane has the place of one of 32 rows. `groups` has a bit for each half that is wanted.
+  template <typename Tile>
+  void gather_groups(const Destination<Tile>& to, int row, unsigned groups, const KeyPlace& place,
+                     int head) const {
+    const char* own_row = place.row_in<char>(pages_, to.source.rows.bytes, head);
+    unrolled<lesser(kGroups, 2)>([&](int half) {
+      const int first = half * kPageGroupRows;
+      if ((groups >> half & 1) == 0) return;
+      gather_rows<kAligned>(to.tile, row + first, own_row, first, to.source.rows);
+    });
   }
 
   template <typename Tile>

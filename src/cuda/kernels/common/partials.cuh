@@ -1,46 +1,12 @@
-// The results of pieces, and their merging by whichever block finishes last. No block ever waits
-// for another.
+// The results of pieces, and their merging by whichever block finishes last or by the next kernel.
+// No block ever waits for another.
 #pragma once
 
+#include "cuda/kernels/common/records.cuh"
 #include "cuda/kernels/common/row_table.cuh"
 #include "cuda/kernels/decode_params.cuh"
 
 namespace onepass::cuda {
-
-template <int kCount>
-struct alignas(4 * kCount) Floats {
-  float value[kCount];
-};
-
-/// A row's probabilities against `reference` sum to `sum`.
-struct alignas(8) Statistics {
-  float reference = -kInfinity;
-  float sum = 0;
-};
-
-/// What a result against `reference` must be multiplied by to be one against `raised`.
-inline float weight_of(float reference, float raised, float to_bits) {
-  // NaN scores leave the reference at -inf, and reach the result through the sum.
-  return reference == -kInfinity ? 0 : power_of_two((reference - raised) * to_bits);
-}
-
-/// Neighbouring lanes swap pairs of one row, so that each has four columns in a row of these 16,
-/// from `first_of_four()` on, and a quad's stores fill whole sectors.
-template <int kColumns>
-Floats<4> four_columns(Accumulator<kColumns>& matrix, int half, int first_column) {
-  const bool is_odd = lane_index() % 2 != 0;
-  Floats<4> four;
-  unrolled<2>([&](int i) {
-    const float left = matrix.at(half, first_column / 4 + i);
-    const float right = matrix.at(half, first_column / 4 + 2 + i);
-    const float others = from_lane_xor(is_odd ? left : right, 1);
-    four.value[i] = is_odd ? others : left;
-    four.value[2 + i] = is_odd ? right : others;
-  });
-  return four;
-}
-
-inline int first_of_four() { return lane_index() % 2 * 8 + lane_in_quad() / 2 * 4; }
 
 /// The first rows of a tile's members that are complete. It lies in shared memory.
 template <int kTileRows>
@@ -61,14 +27,13 @@ class Results {
         rows_(rows) {}
 
   /// The warp writes some columns of its lanes' rows: as final if the piece is whole, or else to be
-  /// merged. `for_each_four(body)` calls `body(offset, values)` for the columns from `first +
-  /// offset`.
+  /// merged. The arguments are those of `Record::store`.
   template <typename Fours>
   void store(int tile_row, Statistics statistics, int first, Fours for_each_four) const {
     const bool exists = tile_row < piece_.tile_rows() && rows_[tile_row].exists();
     if (!any_lane(exists)) return;
     if (any_lane(piece_.is_whole())) {
-      const RowOutputs& row = rows_[tile_row];
+      const RowOutputs& row = rows_[exists ? tile_row : 0];
       const float factor =
           exists ? row.close(params_, statistics.reference, statistics.sum, first == 0) : 0;
       unsigned short* to = row.out(params_) + first;
@@ -77,11 +42,7 @@ class Results {
         store_final(to + offset, values, factor, offset < columns);
       });
     } else {
-      float* to = record(own_record(tile_row)) + first;
-      if (exists && first == 0) reinterpret_cast<Statistics&>(to[kColumns]) = statistics;
-      for_each_four([&](int offset, const Floats<4>& values) {
-        if (exists) reinterpret_cast<Floats<4>&>(to[offset]) = values;
-      });
+      record(exists ? own_record(tile_row) : 0).store(exists, statistics, first, for_each_four);
     }
   }
 
@@ -97,6 +58,10 @@ class Results {
   template <typename Team>
   void merge_if_last(Completed<kConfig.tile_rows()>& completed) const {
     if (any_lane(piece_.is_whole())) return;
+    if (store_.left_pieces != nullptr && !any_lane(piece_.shares)) {
+      if (Team::rank() == 0) left_piece(store_, /*is_first=*/piece_.index == 0) = piece_;
+      return;
+    }
     if (Team::rank() == 0) completed.count = 0;
     Team::sync();
     const int first_row = Team::rank() * member_rows();
@@ -110,8 +75,63 @@ class Results {
 #pragma unroll 1
     for (unsigned task = Team::warp(); task < tasks; task += Team::size() / kWarpThreads) {
       const unsigned member = task < rows ? 0 : task / rows;
-      merge(completed.first_rows[member], task - member * rows);
+      const int row = static_cast<int>(task - member * rows);
+      merge(rows_[completed.first_rows[member] + row], row);
     }
+  }
+
+  /// The warp merges one row, four columns of every 128 in each lane. The pieces go in a fixed
+  /// order, and each lane works out the place and the weight of one.
+  void merge(const RowOutputs& outputs, int row) const {
+    if (!any_lane(outputs.exists())) return;
+    Ledger shared{};
+    Ledger own = own_ledger(0);
+    if (piece_.shares) {
+      shared = ledger_of(outputs.sequence, Phase::kSharedKeys);
+      own = ledger_of(outputs.sequence, Phase::kOwnKeys);
+    }
+
+    const float to_bits = params_.scores.to_bits;
+    const int count = uniform(shared.count + own.count);
+    Statistics total;
+    Floats<4> output[kChunks]{};
+    const auto column = [](int chunk) { return chunk * kWarpColumns + 4 * lane_index(); };
+#pragma unroll 1
+    for (int first = 0; first < count; first += kBatch) {
+      // Lanes past the last piece load it again, and give it no weight.
+      const int index = lesser(first + lane_index(), count - 1);
+      const bool is_shared = index < shared.count;
+      const int place =
+          is_shared ? record_of(outputs.sequence, Phase::kSharedKeys, shared, index, row)
+                    : record_of(outputs.sequence, Phase::kOwnKeys, own, index - shared.count, row);
+      Statistics part = record(place).statistics;
+      Floats<4> values[kBatch][kChunks];
+      unrolled<kBatch>([&](int i) {
+        const Record<kColumns>& from = record(from_lane(place, i));
+        unrolled<kChunks>([&](int chunk) {
+          values[i][chunk] = from.fours[lesser(column(chunk), kColumns - 4) / 4];
+        });
+      });
+      if (lane_index() >= lesser(count - first, kBatch)) part = {};
+
+      const float raised = maximum(total.reference, warp_maximum(part.reference));
+      const float kept = weight_of(total.reference, raised, to_bits);
+      const float weight = weight_of(part.reference, raised, to_bits);
+      total = {.reference = raised, .sum = total.sum * kept + warp_sum(part.sum * weight)};
+      unrolled<kBatch>([&](int i) {
+        const float factor = from_lane(weight, i);
+        unrolled<4 * kChunks>([&](int j) {
+          float& x = output[j / 4].value[j % 4];
+          x = (i == 0 ? x * kept : x) + factor * values[i][j / 4].value[j % 4];
+        });
+      });
+    }
+
+    const float factor = outputs.close(params_, total.reference, total.sum, lane_index() == 0);
+    unrolled<kChunks>([&](int chunk) {
+      store_final(outputs.out(params_) + column(chunk), output[chunk], factor,
+                  column(chunk) < params_.value_dim);
+    });
   }
 
  private:
@@ -147,8 +167,8 @@ class Results {
 
   // The layout of `PartialStore`, in records.
 
-  [[nodiscard]] float* record(int index) const {
-    return store_.records + Offset{index} * record_floats(kColumns);
+  [[nodiscard]] Record<kColumns>& record(int index) const {
+    return reinterpret_cast<Record<kColumns>*>(store_.records)[index];
   }
 
   [[nodiscard]] int worker_of(int team) const {
@@ -162,6 +182,10 @@ class Results {
   [[nodiscard]] int ledger(int sequence, Phase phase) const {
     return store_.members +
            (2 * member_slot(sequence) + static_cast<int>(phase)) * (1 + store_.member_rows);
+  }
+
+  [[nodiscard]] Ledger& ledger_of(int sequence, Phase phase) const {
+    return reinterpret_cast<Ledger&>(record(ledger(sequence, phase)));
   }
 
   /// The record of one member's `row` in piece `index` of a phase.
@@ -193,7 +217,7 @@ class Results {
   [[nodiscard]] bool arrive(int first_row, bool is_surely_last) const {
     const int sequence = rows_[first_row].sequence;
     if (piece_.shares && piece_.index == 0) {
-      *reinterpret_cast<Ledger*>(record(ledger(sequence, phase()))) = own_ledger(first_row);
+      ledger_of(sequence, phase()) = own_ledger(first_row);
     }
     unsigned* counter = counter_of(sequence);
     const unsigned own = piece_.index == 0 ? kTaskArrivals - (piece_.teams.size() - 1) : 1;
@@ -201,63 +225,6 @@ class Results {
                                                (piece_.shares ? 2 : 1) * kTaskArrivals;
     if (is_last) *counter = 0;
     return is_last;
-  }
-
-  /// The warp merges one row, four columns of every 128 in each lane. The pieces go in a fixed
-  /// order, and each lane works out the place and the weight of one.
-  void merge(int first_row, int row) const {
-    const RowOutputs& outputs = rows_[first_row + row];
-    if (!any_lane(outputs.exists())) return;
-    Ledger shared{};
-    Ledger own = own_ledger(0);
-    if (piece_.shares) {
-      shared =
-          *reinterpret_cast<const Ledger*>(record(ledger(outputs.sequence, Phase::kSharedKeys)));
-      own = *reinterpret_cast<const Ledger*>(record(ledger(outputs.sequence, Phase::kOwnKeys)));
-    }
-
-    const float to_bits = params_.scores.to_bits;
-    const int count = uniform(shared.count + own.count);
-    Statistics total;
-    Floats<4> output[kChunks]{};
-    const auto column = [](int chunk) { return chunk * kWarpColumns + 4 * lane_index(); };
-#pragma unroll 1
-    for (int first = 0; first < count; first += kBatch) {
-      // Lanes past the last piece load it again, and give it no weight.
-      const int index = lesser(first + lane_index(), count - 1);
-      const bool is_shared = index < shared.count;
-      const int place =
-          is_shared ? record_of(outputs.sequence, Phase::kSharedKeys, shared, index, row)
-                    : record_of(outputs.sequence, Phase::kOwnKeys, own, index - shared.count, row);
-      Statistics part = reinterpret_cast<const Statistics&>(record(place)[kColumns]);
-      Floats<4> values[kBatch][kChunks];
-      unrolled<kBatch>([&](int i) {
-        const float* from = record(from_lane(place, i));
-        unrolled<kChunks>([&](int chunk) {
-          values[i][chunk] =
-              reinterpret_cast<const Floats<4>&>(from[lesser(column(chunk), kColumns - 4)]);
-        });
-      });
-      if (lane_index() >= lesser(count - first, kBatch)) part = {};
-
-      const float raised = maximum(total.reference, warp_maximum(part.reference));
-      const float kept = weight_of(total.reference, raised, to_bits);
-      const float weight = weight_of(part.reference, raised, to_bits);
-      total = {.reference = raised, .sum = total.sum * kept + warp_sum(part.sum * weight)};
-      unrolled<kBatch>([&](int i) {
-        const float factor = from_lane(weight, i);
-        unrolled<4 * kChunks>([&](int j) {
-          float& x = output[j / 4].value[j % 4];
-          x = (i == 0 ? x * kept : x) + factor * values[i][j / 4].value[j % 4];
-        });
-      });
-    }
-
-    const float factor = outputs.close(params_, total.reference, total.sum, lane_index() == 0);
-    unrolled<kChunks>([&](int chunk) {
-      store_final(outputs.out(params_) + column(chunk), output[chunk], factor,
-                  column(chunk) < params_.value_dim);
-    });
   }
 
   const DecodeParams& params_;

@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/common/launch_order.cuh"
 #include "cuda/kernels/common/paged_rows.cuh"
+#include "cuda/kernels/common/records.cuh"
 #include "cuda/kernels/common/share.cuh"
 
 namespace onepass::cuda {
@@ -24,6 +25,11 @@ template <DecodeConfig kConfig>
 struct KeyBlock<kConfig, true> : KeyBlock<kConfig, false> {
   float key_scales[kConfig.key_rows];
   float value_scales[kConfig.key_rows];
+};
+
+template <DecodeConfig kConfig>
+struct QueryElement {
+  char bytes[kConfig.float8_queries ? 1 : 2];
 };
 
 /// Calls `body(first_key)` for each block of the piece. A piece without keys has one empty block.
@@ -53,6 +59,12 @@ class PieceStream {
       prefetch_map(params.k.map);
       prefetch_map(params.v.map);
     }
+    if (thread_index() == 2 * kWarpThreads && params.ready != nullptr) {
+      const ReadyShares::OfBlock& ready = params.ready->blocks[block_index()];
+      prefetch(&params.ready->signature);
+      prefetch(&ready.pieces);
+      prefetch(&ready.count);
+    }
     sync_block();
   }
 
@@ -69,8 +81,9 @@ class PieceStream {
     const bool loads = Loaders::warp() < kLoadingWarps;
     Share share(params.planner, params.prefill_cost);
     int ready_taken = 0;
+    if (params.looks_up_pieces()) follow_previous_kernel();
 #pragma unroll 1
-    for (bool is_last = false; !is_last; lists.advance()) {
+    for (bool is_first = true, is_last = false; !is_last; is_first = false, lists.advance()) {
       Barrier& listed = lists.reserve();
       List& list = lists.slot();
       int count = take_ready(params, list, ready_taken, is_last);
@@ -78,7 +91,11 @@ class PieceStream {
         count = share.fill(list.pieces, loaders_);
         is_last = share.is_done();
       }
+      follow_previous_kernel();
       if (Loaders::warp() == kWarpgroupWarps - 1) {
+        if (is_first && params.partials.left_pieces != nullptr && lane_index() < 2) {
+          left_piece(params.partials, /*is_first=*/lane_index() == 0).rows = {};
+        }
         list.count = count;
         list.is_last = is_last;
         sync_warp();
@@ -87,6 +104,7 @@ class PieceStream {
 #pragma unroll 1
       for (int index = 0; loads && index < count; ++index) {
         const Piece& piece = list.pieces.at[index];
+        if (index > 0) prefetch_queries(params, piece);
         for_each_block<kKeys>(piece, [&](int first_key) {
           load(params, ring, piece, first_key);
           ring.advance();
@@ -98,6 +116,7 @@ class PieceStream {
   /// For the other warpgroups. Calls `body` with each piece.
   template <typename Body>
   void for_each_piece(Body body) {
+    follow_previous_kernel();
 #pragma unroll 1
     for (auto lists = RingCursor(lists_, list_barriers_);; lists.release()) {
       const List& list = lists.acquire();
@@ -119,6 +138,22 @@ class PieceStream {
     int count;
     int is_last;
   };
+
+  /// The consumers load a piece's queries only once they have stored the piece before it.
+  static void prefetch_queries(const DecodeParams& params, const Piece& piece) {
+    constexpr int kLineElements = 128 / sizeof(QueryElement<kConfig>);
+    // Counted from the last warp, which a small piece gives no keys to load.
+    const int index = Loaders::size() - 1 - Loaders::rank();
+    if (!any_lane(index < piece.rows.size() && piece.member_rows == 0)) return;
+    const QueryRow row = params.planner.row_of(piece, index);
+    if (!row.is_used()) return;
+    const Span& span = row.sequence.queries;
+    const auto* first =
+        params.q.row<QueryElement<kConfig>>(span.batch, span.first_row + row.query, row.head);
+    unrolled<ceil_div(kConfig.head_dim, kLineElements)>([&](int line) {
+      if (line * kLineElements < params.head_dim) prefetch(first + line * kLineElements);
+    });
+  }
 
   /// Copies the plan's next pieces for this block. Returns how many, or -1 if it has none for this
   /// layer. All its loads are under way at once.
@@ -143,8 +178,10 @@ class PieceStream {
   static void load(const DecodeParams& params, const Ring& ring, const Piece& piece,
                    int first_key) {
     const int first_row = Loaders::warp() * kWarpKeys;
-    const int read_rows = round_up(greater(piece.keys.end - first_key, 1),
-                                   greater(kConfig.step_keys, kConfig.warpgroup_keys()));
+    const int keys = greater(piece.keys.end - first_key, 1);
+    const int read_rows = kConfig.works_together(piece.tile_rows())
+                              ? round_up(keys, greater(kConfig.warpgroup_keys(), 1))
+                              : round_up(keys, kConfig.step_keys);
     const PagedRows<kWarpKeys, kConfig.aligned> rows(
         params.planner.batch.pages,
         {piece.sequence.keys, piece.keys, first_key + first_row, read_rows - first_row},

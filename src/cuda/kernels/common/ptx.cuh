@@ -368,4 +368,9 @@ void mma(float* d, const Words<4>& a, unsigned b_low, unsigned b_high) {
   }
 }
 
+/// Brings a line into L2. That is coherent, so the kernel before may still be writing it.
+inline void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 }  // namespace onepass::cuda

@@ -38,11 +38,14 @@ class Barrier {
                  : "memory");
   }
 
-  void arrive() {
+  void arrive() { arrive_if(elected()); }
+
+  /// Each lane that is `enabled` arrives.
+  void arrive_if(bool enabled) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
             address()),
-        "r"(static_cast<int>(elected()))
+        "r"(static_cast<int>(enabled))
         : "memory");
   }
 
@@ -145,6 +148,12 @@ class RingCursor {
   void release(int advance_by = 1) {
     barriers_.emptied[index_].arrive();
     advance(advance_by);
+  }
+
+  /// Releases the slot on behalf of so many warps.
+  void release_for(int warps) {
+    barriers_.emptied[index_].arrive_if(lane_index() < warps);
+    advance();
   }
 
   /// Lets a slot go by unread. It must be waited for, or the arrival would count in the last phase.

@@ -17,6 +17,18 @@ struct Correction {
   bool needed = false;  ///< The same in all lanes.
 };
 
+/// A row's probabilities against `reference` sum to `sum`.
+struct alignas(8) Statistics {
+  float reference = -kInfinity;
+  float sum = 0;
+};
+
+/// What a result against `reference` must be multiplied by to be one against `raised`.
+inline float weight_of(float reference, float raised, float to_bits) {
+  // NaN scores leave the reference at -inf, and reach the result through the sum.
+  return reference == -kInfinity ? 0 : power_of_two((reference - raised) * to_bits);
+}
+
 class Softmax {
  public:
   /// `to_bits` takes a score to a binary exponent, and is positive.

@@ -93,6 +93,10 @@ auto blocks_of(WorkItem& item, const ForwardParams& params) {
     return SparseBand<kConfig.key_rows>(item, params.planner.visibility,
                                         params.variant.sparsity.tiles);
   } else {
+    if (kConfig.splits && item.part >= 0) {
+      item.keys =
+          params.planner.keys_of_part(item, first_key_of<kConfig>(item, 0), kConfig.key_rows);
+    }
     const int keys = item.keys.end - first_key_of<kConfig>(item, 0);
     return RunOfBlocks{ceil_div<unsigned>(greater(keys, 1), kConfig.key_rows)};
   }

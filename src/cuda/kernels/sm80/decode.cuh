@@ -14,10 +14,10 @@ using Consumers = Team<kDecodeWarps * kWarpThreads, 2, /*kFirstThread=*/kWarpgro
 
 template <DecodeConfig kConfig>
 struct DecodeShared {
-  /// A piece's last block makes way for the results of the warps that do not store.
+  /// A piece's last block makes way for the warps' results.
   union Stage {
     KeyBlock<kConfig> block;
-    typename DecodeWarp<kConfig>::Handover handovers[kConfig.wide ? 1 : kDecodeWarps - 1];
+    Handover<kConfig.handed_rows(), kConfig.value_dim> handover;
   };
 
   Stage stages[kConfig.stages];
@@ -35,40 +35,58 @@ struct WarpGrid {
   static constexpr int kPlaces = kDecodeWarps / kConfig.value_parts();
   static constexpr bool kHasWarpgroups = kIsHopper && kConfig.warpgroup_keys() > 0;
 
+  bool solo;      ///< This warp takes the whole piece.
   bool together;  ///< Each warpgroup takes its steps as one.
   int step_keys;
   int depth = 1;
   int width = kPlaces;  ///< Neighbouring warps that take the same steps, for other rows.
-  int part;
-  int first_step;
-  int first_row;
+  int part = 0;
+  int first_step = 0;
+  int first_row = 0;
+  int first_entry = 0;  ///< Of the tile's rows, in the block's tables.
 
-  explicit WarpGrid(int rows)
-      : together(kHasWarpgroups && rows > kSlabRows / 2),
+  WarpGrid(int rows, int keys, bool is_solo)
+      : solo(is_solo),
+        together(kConfig.works_together(rows)),
         step_keys(together ? kConfig.warpgroup_keys() : kConfig.step_keys) {
+    const int warp = Consumers::warp();
+    if (solo) {
+      first_entry = warp * kWarpRows;
+      return;
+    }
     while (!kConfig.invariant && !kConfig.wide && width > 1 &&
-           2 * depth * step_keys <= kConfig.key_rows && 2 * rows <= width * kWarpRows) {
+           depth * step_keys < lesser(keys, kConfig.key_rows) && 2 * rows <= width * kWarpRows) {
       depth *= 2;
       width /= 2;
     }
-    const int warp = Consumers::warp();
     part = kConfig.value_parts() > 1 ? warp / kPlaces : 0;
     first_step = warp % kPlaces * depth / kPlaces;
     first_row = (warp & (width - 1)) * kWarpRows;
   }
 };
 
-/// Finds where each of the piece's `rows` comes from and goes to. All consumers call this.
+/// Whether one warp takes the piece alone. The time of a small piece is a chain of latencies, which
+/// only other pieces can overlap.
+template <DecodeConfig kConfig>
+bool is_solo(const DecodeParams& params, const Piece& piece) {
+  if (kConfig.value_parts() > 1 || !params.has_many_tasks) return false;
+  return any_lane(piece.is_whole() && piece.tile_rows() <= kWarpRows &&
+                  piece.keys.end - piece.first_key <= kConfig.key_rows);
+}
+
+/// Finds where each of the piece's `rows` comes from and goes to.
 template <DecodeConfig kConfig>
 void load_rows(DecodeShared<kConfig>& shared, const DecodeParams& params, const Piece& piece,
                int rows, const WarpGrid<kConfig>& grid) {
-  Consumers::sync();
-  if (const int index = Consumers::rank(); index < round_up(rows, kWarpRows)) {
+  const auto sync = [&] { grid.solo ? sync_warp() : Consumers::sync(); };
+  sync();
+  if (const int index = grid.solo ? lane_index() : Consumers::rank();
+      index < round_up(rows, kWarpRows)) {
     const QueryRow row = params.planner.row_of(piece, index);
-    shared.row_inputs[index] = inputs_of<kConfig>(params, piece, row);
-    shared.row_outputs[index] = outputs_of(row);
+    shared.row_inputs[grid.first_entry + index] = inputs_of<kConfig>(params, piece, row);
+    shared.row_outputs[grid.first_entry + index] = outputs_of(row);
   }
-  Consumers::sync();
+  sync();
 
   if constexpr (kConfig.wide) {
     if (grid.first_row < rows && grid.part == 0) {
@@ -80,19 +98,47 @@ void load_rows(DecodeShared<kConfig>& shared, const DecodeParams& params, const 
   }
 }
 
+/// Stores the sum of the results of the warps that have the same rows, and frees the last block.
+template <DecodeConfig kConfig, typename Blocks>
+void store_piece(DecodeWarp<kConfig>& warp, const WarpGrid<kConfig>& grid, int rows, Blocks& blocks,
+                 const Results<kConfig>& results, float to_bits) {
+  if (kConfig.handed_rows() == 1 || grid.depth == 1) {
+    sync_warp();
+    blocks.release_for(grid.solo ? kDecodeWarps : 1);
+    if (grid.first_row < rows)
+      warp.store(grid.first_row, [&](auto... row) { results.store(row...); });
+    return;
+  }
+  auto& handover = blocks.slot().handover;
+  Consumers::sync();
+  warp.store(grid.first_row, [&](int row, auto... parts) {
+    if (!any_lane(row < rows)) return;
+    handover.at(grid.first_step, grid.depth, row).store(row < rows, parts...);
+  });
+  Consumers::sync();
+  handover.template add_up<Consumers>(
+      rows, grid.depth, to_bits, [&](int row, Statistics total, int first, const Floats<4>& sum) {
+        results.store(row, total, first, [&](auto body) { body(0, sum); });
+      });
+  publish_to_async_units();
+  sync_warp();
+  blocks.release();
+}
+
 template <DecodeConfig kConfig, typename Blocks>
 void decode_piece(DecodeShared<kConfig>& shared, Blocks& blocks, const DecodeParams& params,
-                  const Piece& piece) {
+                  const Piece& piece, bool solo) {
   const int rows = uniform(piece.tile_rows());
   const int end_key = uniform(piece.keys.end);
-  const WarpGrid<kConfig> grid(rows);
+  const WarpGrid<kConfig> grid(rows, end_key - uniform(piece.first_key), solo);
   const bool has_rows = grid.first_row < rows;
 
   load_rows(shared, params, piece, rows, grid);
 
-  const Results<kConfig> results(params, piece, shared.row_outputs);
+  const Results<kConfig> results(params, piece, shared.row_outputs + grid.first_entry);
   if (Consumers::rank() == Consumers::size() - 1) results.look_ahead(shared.completed);
-  DecodeWarp<kConfig> warp(params, shared.row_inputs + (has_rows ? grid.first_row : 0), grid.part);
+  DecodeWarp<kConfig> warp(
+      params, shared.row_inputs + grid.first_entry + (has_rows ? grid.first_row : 0), grid.part);
   for_each_block<kConfig.key_rows>(piece, [&](int first_key) {
     const auto& block = blocks.acquire().block;
     const int keys = lesser(end_key - first_key, kConfig.key_rows);
@@ -110,20 +156,7 @@ void decode_piece(DecodeShared<kConfig>& shared, Blocks& blocks, const DecodePar
     if (first_key + kConfig.key_rows < end_key) blocks.release();
   });
 
-  // The first of the warps that have the same rows adds the others' results to its own.
-  auto* handovers = blocks.slot().handovers + Consumers::warp();
-  const bool stores = grid.first_step == 0;
-  if (grid.depth > 1) {
-    Consumers::sync();
-    if (!stores && has_rows) warp.hand_over(handovers[-grid.width]);
-    Consumers::sync();
-  }
-  if (stores && has_rows) {
-    warp.store(results, grid.first_row, handovers, grid.depth - 1, grid.width);
-  }
-  publish_to_async_units();
-  sync_warp();
-  blocks.release();
+  store_piece(warp, grid, rows, blocks, results, params.scores.to_bits);
   results.template merge_if_last<Consumers>(shared.completed);
 }
 
@@ -136,18 +169,21 @@ extern "C" __global__ __launch_bounds__(kDecode.threads(), 1) void onepass_decod
   static_assert(kDecode.shared_bytes() <= kTarget.shared_bytes(), "the blocks must fit");
 
   shared.stream.init(params, kDecodeWarps);
-  // In this order, because a prefill kernel that runs beside this one does not wait for itself.
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-
   if (uniform(thread_index() / kWarpgroupThreads) == 0) {
     shrink_registers<88>();
     shared.stream.produce(params, shared.stages);
   } else {
     grow_registers<208>();
     auto blocks = shared.stream.blocks(shared.stages);
-    shared.stream.for_each_piece(
-        [&](const Piece& piece) { decode_piece(shared, blocks, params, piece); });
+    bool solo = false;
+    shared.stream.for_each_piece([&](const Piece& piece) {
+      const bool was_solo = solo;
+      solo = is_solo<kDecode>(params, piece);
+      if (solo && !was_solo) Consumers::sync();  // Others may still read the tables.
+      // A warp keeps to one stage, since it must see every lap of a stage that it waits for.
+      if (solo && blocks.index() != Consumers::warp()) return blocks.advance();
+      decode_piece(shared, blocks, params, piece, solo);
+    });
   }
 }
 

@@ -57,30 +57,16 @@ class DecodeWarp {
     wait_for<0>(output_);
   }
 
-  /// One warp's result, in the register layout that all warps share.
-  struct Handover {
-    Floats<4> output[kOwnColumns / 8][kWarpThreads];
-    PerRow<Statistics> statistics[kWarpThreads];
-  };
-
-  void hand_over(Handover& to) {
-    to.statistics[lane_index()] = finish();
-    unrolled<kOwnColumns / 8>([&](int piece) {
-      const float* x = &output_.value[4 * piece];
-      to.output[piece][lane_index()] = {x[0], x[1], x[2], x[3]};
-    });
-  }
-
-  /// Adds what `count` other warps found for the same rows, and writes the sum.
-  void store(const Results<kConfig>& results, int first_row, const Handover* others, int count,
-             int stride) {
-    PerRow<Statistics> total = finish();
-#pragma unroll 1
-    for (int other = 0; other < count; ++other) add(others[other * stride], total);
+  /// Calls `store(row, statistics, first_column, for_each_four)` for the thread's two rows, with
+  /// the arguments of `Record::store`. The warp's first row is `first_row`.
+  template <typename Store>
+  void store(int first_row, Store store) {
+    output_ *= weight_unit_;
     unrolled<2>([&](int half) {
       const int first =
           part_ * kOwnColumns + (kPer == 1 ? first_of_four() : 2 * kPer * lane_in_quad());
-      results.store(first_row + row_in_warp(half), total[half], first, [&](auto body) {
+      const Statistics statistics{softmax_.references()[half], softmax_.row_sum(half)};
+      store(first_row + row_in_warp(half), statistics, first, [&](auto body) {
         unrolled<kOwnColumns / 16>([&](int i) {
           if constexpr (kPer == 1) {
             body(16 * i, four_columns(output_, half, 16 * i));
@@ -126,36 +112,8 @@ class DecodeWarp {
     if (any_lane(factor[0] != 1 || factor[1] != 1)) output_ *= factor;
   }
 
-  PerRow<Statistics> finish() {
-    output_ *= weight_unit_;
-    return per_row(
-        [&](int half) { return Statistics{softmax_.references()[half], softmax_.row_sum(half)}; });
-  }
-
-  void add(const Handover& other, PerRow<Statistics>& total) {
-    PerRow<float> kept;
-    PerRow<float> weight;
-    unrolled<2>([&](int half) {
-      const Statistics part = other.statistics[lane_index()][half];
-      const float raised = maximum(total[half].reference, part.reference);
-      kept[half] = weight_of(total[half].reference, raised, params_.scores.to_bits);
-      weight[half] = weight_of(part.reference, raised, params_.scores.to_bits);
-      total[half] = {raised, total[half].sum * kept[half] + part.sum * weight[half]};
-    });
-    unrolled<kOwnColumns / 8>([&](int piece) {
-      const Floats<4> values = other.output[piece][lane_index()];
-      unrolled<4>([&](int i) {
-        float& x = output_.value[4 * piece + i];
-        x = x * kept[i / 2] + values.value[i] * weight[i / 2];
-      });
-    });
-  }
-
   void load_queries(int half) {
-    struct Element {
-      char bytes[kConfig.float8_queries ? 1 : 2];
-    };
-    const auto* row = rows_[8 * half].template row_in<Element>(params_.q);
+    const auto* row = rows_[8 * half].template row_in<QueryElement<kConfig>>(params_.q);
     unrolled<2 * kKeySteps>([&](int chunk) {
       // The lane's two units of this chunk of K meet these values.
       const int column = (4 * chunk + lane_in_quad()) * 2 * kPer;

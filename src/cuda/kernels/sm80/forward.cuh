@@ -113,9 +113,10 @@ class WarpPrefill {
 
   void store(int index) {
     const Slab& slab = feed_.slab(index);
-    const PerRow<float> factor = close_softmax(softmaxes_[index], params_, feed_.item(), slab);
+    const PerRow<float> factor =
+        close_softmax<kConfig>(softmaxes_[index], params_, feed_.item(), slab);
     QuadShuffle exchange;
-    store_output<kType>(outputs_[index], factor, exchange, params_, feed_.item(), slab);
+    store_output<kConfig>(outputs_[index], factor, exchange, params_, feed_.item(), slab);
   }
 
   typename Feed::Shared& shared_;
@@ -140,8 +141,7 @@ extern "C" __global__ __launch_bounds__(
   static_assert(kShape.shared_bytes() <= kTarget.shared_bytes(kForward.resident_blocks),
                 "the tiles must fit in shared memory");
 
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  follow_previous_kernel();
   WarpPrefill<kForward>(prefill_shared[0], params).run();
 }
 

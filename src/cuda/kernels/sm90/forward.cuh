@@ -32,7 +32,7 @@ void produce(SharedState<kConfig>& shared, const ForwardParams& params, int warp
 
 template <ForwardConfig kConfig>
 void consume(SharedState<kConfig>& shared, const ForwardParams& params, int warpgroup) {
-  wait_for_inputs(params);
+  follow_previous_kernel(params.runs_beside);
   const auto run = [&](auto loop) {
     for_each_assignment(shared, [&](const auto& work) { loop.run(work); });
   };
@@ -51,8 +51,7 @@ extern "C" __global__ __launch_bounds__(kForward.threads(), 1) void onepass_forw
   SharedState<kForward>& shared = dynamic_shared[0];
   static_assert(sizeof(shared) <= kSharedBytes, "the tiles must fit in shared memory");
 
-  let_next_kernel_start();
-  shared.init(params.planner.tile.slab_tokens * params.planner.tile.heads);
+  shared.init(params);
 
   const int warp = uniform(thread_index() / kWarpThreads);
   if (warp < kWarpgroupWarps) {

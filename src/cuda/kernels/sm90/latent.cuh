@@ -178,11 +178,9 @@ extern "C" __global__ __launch_bounds__(kDecode.threads(), 1) void onepass_laten
   LatentShared<kDecode>& shared = dynamic_shared[0];
   static_assert(sizeof(shared) <= kSharedBytes, "the tiles must fit in shared memory");
 
-  let_next_kernel_start();
   if (thread_index() == 2 * kWarpThreads)
     shared.weight_barriers.init(2 * kWarpgroupWarps, kWarpgroupWarps);
   shared.stream.init(params, 2 * kWarpgroupWarps);
-  wait_for_previous_kernel();
 
   const int warpgroup = uniform(thread_index() / kWarpgroupThreads);
   if (warpgroup == 0) {

@@ -124,7 +124,9 @@ class PrefillLoop {
     blocks_.values().release();
   }
 
-  PerRow<float> close() { return close_softmax(softmax_, params_, blocks_.item(), blocks_.slab()); }
+  PerRow<float> close() {
+    return close_softmax<kConfig>(softmax_, params_, blocks_.item(), blocks_.slab());
+  }
 
   const ForwardParams& params_;
   SlabScores<kConfig> blocks_;

@@ -52,7 +52,7 @@ class BytePrefillLoop {
       blocks_.end_block(scores);
       add_values(round_to_bytes(scores), correction, softmax);
     }
-    const auto factor = close_softmax(softmax, params_, blocks_.item(), blocks_.slab());
+    const auto factor = close_softmax<kConfig>(softmax, params_, blocks_.item(), blocks_.slab());
     const float unit = BlockSoftmax::kWeightUnit * scales.output_unit(params_, blocks_.item());
     return per_row([&](int half) { return factor[half] * unit; });
   }

@@ -10,12 +10,8 @@
 
 namespace onepass::cuda {
 
-/// Beside a kernel of the same call there is no need to wait: that one has, before it let this one
-/// start.
-template <typename Params>
-void wait_for_inputs(const Params& params) {
-  if (!params.runs_beside) wait_for_previous_kernel();
-}
+/// Of each block of small pages, the warp that loads Q gathers so many rows of K and of V.
+constexpr int kHelpersRows = kWarpThreads;
 
 /// The part of a tensor that fills one tile.
 struct Box {
@@ -84,22 +80,19 @@ void for_each_assignment(Shared& shared, Body body) {
 
 template <ForwardConfig kConfig>
 void find_items(SharedState<kConfig>& shared, const ForwardParams& params) {
-  const Batch& batch = params.planner.batch;
-  if (batch.queries.has_lengths() || batch.keys.has_lengths() || batch.total_keys ||
-      kVariant.sparse) {
-    wait_for_inputs(params);
-  }
+  if (params.planner.batch.has_lengths() || kVariant.sparse)
+    follow_previous_kernel(params.runs_beside);
   Schedule schedule(params);
   auto assignments = shared.assignments();
   [[maybe_unused]] auto notes = shared.notes();
   unsigned warpgroup = 0;
   int wanted_parity = 0;
   const auto draw = [&] {
-    wait_for_inputs(params);
+    follow_previous_kernel(params.runs_beside);
     schedule.draw();
   };
 #pragma unroll 1
-  for (; schedule.seek(); assignments.advance()) {
+  while (schedule.seek()) {
     Barrier& filled = assignments.reserve();
     auto& work = assignments.slot();
     WorkItem item = schedule.item();
@@ -109,6 +102,7 @@ void find_items(SharedState<kConfig>& shared, const ForwardParams& params) {
     const bool is_short = work.blocks <= kDrawAheadBlocks;
     if (is_short) draw();
     sync_warp();
+    if (kConfig.splits && any_lane(work.item.queries.empty())) continue;
     divide_among_slabs<kConfig>(work, params.planner, warpgroup);
     sync_warp();
     filled.arrive();
@@ -129,6 +123,7 @@ void find_items(SharedState<kConfig>& shared, const ForwardParams& params) {
       wanted_parity ^= 1;
       draw();
     }
+    assignments.advance();
   }
   Barrier& filled = assignments.reserve();
   assignments.slot().blocks = 0;
@@ -193,7 +188,47 @@ void transpose_values(SharedState<kConfig>& shared) {
   for_each_assignment(shared, [&](const auto& work) { transposer.run(uniform(work.blocks)); });
 }
 
-/// Loads Q. Then it loads the bias if that comes in tiles, or helps with an 8-bit V.
+/// K or V, and the ring that it goes to.
+template <typename Cursor>
+struct Feed {
+  Cursor tiles;
+  const CacheSource& source;
+
+  Feed(Cursor cursor, const CacheSource& from) : tiles(cursor), source(from) {
+    if (source.has_map) prefetch_map(source.map);
+  }
+
+  template <int kRows>
+  void gather(const PagedRows<kRows, /*kAligned=*/true>& rows, int head, int first_row = 0) {
+    Barrier& filled = tiles.reserve();
+    rows.copy(head, first_row, Reuse::kLikely, filled, Destination{tiles.slot(), source});
+    filled.arrive_after_copies();
+    tiles.advance();
+  }
+
+  void load(const Box& box) {
+    load_async(tiles.slot(), tiles.reserve(), source.map, box, box.max_tokens);
+    tiles.advance();
+  }
+};
+
+/// Gathers the last rows of each of an item's blocks.
+template <ForwardConfig kConfig, typename... Cursors>
+void help_to_gather(const ForwardParams& params, const Assignment<kConfig.slabs>& work,
+                    Feed<Cursors>&... feeds) {
+  constexpr int kFirstRow = kConfig.key_rows - kHelpersRows;
+  const WorkItem& item = work.item;
+#pragma unroll 1
+  for (int block = uniform(work.blocks) - 1; block >= 0; --block) {
+    const PagedRows<kHelpersRows, /*kAligned=*/true> rows(
+        params.planner.batch.pages,
+        {item.sequence.keys, item.keys, first_key_of<kConfig>(item, block) + kFirstRow},
+        /*has_maps=*/false);
+    (feeds.gather(rows, item.kv_head, kFirstRow), ...);
+  }
+}
+
+/// Loads Q. Then it loads the bias if that comes in tiles, or helps with small pages or an 8-bit V.
 template <ForwardConfig kConfig>
 void load_queries(SharedState<kConfig>& shared, const ForwardParams& params) {
   const TileShape& shape = params.planner.tile;
@@ -201,8 +236,10 @@ void load_queries(SharedState<kConfig>& shared, const ForwardParams& params) {
   [[maybe_unused]] auto notes = shared.notes();
   [[maybe_unused]] auto biases = shared.biases();
   [[maybe_unused]] ValueTransposer<kConfig> transposer(shared, 0);
+  Feed keys(shared.keys(), params.k);
+  Feed values(shared.values(), params.v);
   prefetch_map(params.q);
-  wait_for_inputs(params);
+  follow_previous_kernel(params.runs_beside);
   for_each_assignment(shared, [&](const auto& work) {
     const Span& span = work.item.sequence.queries;
 #pragma unroll 1
@@ -220,40 +257,21 @@ void load_queries(SharedState<kConfig>& shared, const ForwardParams& params) {
     }
     if constexpr (kConfig.bias_stages > 0) load_biases<kConfig>(params, work, notes, biases);
     if constexpr (kConfig.transposes()) transposer.run(uniform(work.blocks));
+    if constexpr (SharedState<kConfig>::kMayHelp) {
+      if (params.has_small_pages()) help_to_gather<kConfig>(params, work, keys, values);
+    }
   });
 }
-
-/// K or V, and the ring that it goes to.
-template <typename Cursor>
-struct Feed {
-  Cursor tiles;
-  const CacheSource& source;
-
-  Feed(Cursor cursor, const CacheSource& from) : tiles(cursor), source(from) {
-    if (source.has_map) prefetch_map(source.map);
-  }
-
-  template <int kRows>
-  void gather(const PagedRows<kRows, /*kAligned=*/true>& rows, int head) {
-    Barrier& filled = tiles.reserve();
-    rows.copy(head, 0, Reuse::kLikely, filled, Destination{tiles.slot(), source});
-    filled.arrive_after_copies();
-    tiles.advance();
-  }
-
-  void load(const Box& box) {
-    load_async(tiles.slot(), tiles.reserve(), source.map, box, box.max_tokens);
-    tiles.advance();
-  }
-};
 
 /// Loads K, V or both. `wanted`, if given, is told when a long item nears its end.
 template <ForwardConfig kConfig, typename... Cursors>
 void load_blocks(SharedState<kConfig>& shared, const ForwardParams& params, Barrier* wanted,
                  Feed<Cursors>... feeds) {
   constexpr int kRows = kConfig.key_rows;
+  const int own_rows =
+      SharedState<kConfig>::kMayHelp && params.has_small_pages() ? kRows - kHelpersRows : kRows;
   auto notes = shared.notes();
-  wait_for_inputs(params);
+  follow_previous_kernel(params.runs_beside);
   for_each_assignment(shared, [&](const auto& work) {
     const WorkItem& item = work.item;
     const int blocks = uniform(work.blocks);
@@ -266,7 +284,7 @@ void load_blocks(SharedState<kConfig>& shared, const ForwardParams& params, Barr
       const Range tokens{.begin = first_key_of<kConfig>(item, block), .end = item.keys.end};
       if constexpr (kConfig.gather) {
         const PagedRows<kRows, /*kAligned=*/true> rows(
-            params.planner.batch.pages, {item.sequence.keys, item.keys, tokens.begin},
+            params.planner.batch.pages, {item.sequence.keys, item.keys, tokens.begin, own_rows},
             (feeds.source.has_map && ...));
         (feeds.gather(rows, item.kv_head), ...);
       } else {
@@ -282,7 +300,7 @@ void load_quantized_values(SharedState<kConfig>& shared, const ForwardParams& pa
   using Columns = SharedTile<2 * kConfig.value_units(), kConfig.key_rows / 2>;
   auto tiles = shared.values();
   auto notes = shared.notes();
-  wait_for_inputs(params);
+  follow_previous_kernel(params.runs_beside);
   for_each_assignment(shared, [&](const auto& work) {
     const WorkItem& item = work.item;
 #pragma unroll 1

@@ -14,6 +14,8 @@ namespace onepass::cuda {
 template <ForwardConfig kConfig>
 struct SharedState {
   static constexpr bool kHasBiasTiles = kConfig.bias_stages > 0;
+  /// Whether the warp that loads Q is free to gather small pages too.
+  static constexpr bool kMayHelp = kConfig.gather && !kConfig.in_bytes() && kVariant.is_plain();
   static constexpr int kSlabs = kConfig.slabs;
   static constexpr int kConsumerWarps = kSlabs * kWarpgroupWarps;
   static constexpr int kLoaderWarps = 3;
@@ -90,13 +92,15 @@ struct SharedState {
     }
   }
 
-  /// The whole block calls this. The copy engine fills `loaded_rows` rows of a query tile,
-  /// which is always more than half of it.
-  void init(int loaded_rows) {
+  /// The whole block calls this.
+  void init(const ForwardParams& params) {
     const int thread = thread_index();
-    if (thread < kWarpThreads && elected()) init_barriers();
+    if (thread < kWarpThreads && elected())
+      init_barriers(kMayHelp && params.has_small_pages() ? 2 : 1);
 
-    // Spare rows take part in their warp's votes, so old memory there could change its bits.
+    // The copy engine fills more than half of a query tile. Spare rows take part in their warp's
+    // votes, so old memory there could change its bits.
+    const int loaded_rows = params.planner.tile.slab_tokens * params.planner.tile.heads;
     if (const int row = loaded_rows + thread / 8; row < kSlabRows) {
       for (QueryTile& tile : query_tiles) {
         for (auto& panel : tile.chunks) panel[row][thread % 8] = {};
@@ -114,13 +118,13 @@ struct SharedState {
   }
 
  private:
-  void init_barriers() {
+  void init_barriers(int gathering_warps) {
     assignment_barriers.init(kConsumerWarps + kLoaderWarps);
     query_barriers.init(kWarpgroupWarps, kConfig.sums_dq ? 2 : 1);
-    constexpr int kLoadArrivals = kConfig.gather ? kWarpThreads : 1;
-    key_barriers.init(kConsumerWarps, kLoadArrivals);
-    value_barriers.init(kConsumerWarps, kConfig.transposes() ? kTransposingWarps : kLoadArrivals);
-    raw_value_barriers.init(kTransposingWarps, kLoadArrivals);
+    const int load_arrivals = kConfig.gather ? gathering_warps * kWarpThreads : 1;
+    key_barriers.init(kConsumerWarps, load_arrivals);
+    value_barriers.init(kConsumerWarps, kConfig.transposes() ? kTransposingWarps : load_arrivals);
+    raw_value_barriers.init(kTransposingWarps, load_arrivals);
     bias_barriers.init(kConsumerWarps, kSlabs);
     note_barriers.init(kConsumerWarps + (kConfig.transposes() ? 1 : 2) + (kHasBiasTiles ? 1 : 0));
     item_wanted.init(1);

@@ -64,7 +64,7 @@ class SlabScores {
   [[nodiscard]] int first_width() const { return seen_keys_ - later_ * kKeys; }
 
   void store(Accumulator<kConfig.value_dim>& output, const PerRow<float>& factor) {
-    store_output<kConfig.dtype>(output, factor, shared_.exchange(), params_, item(), slab());
+    store_output<kConfig>(output, factor, shared_.exchange(), params_, item(), slab());
   }
 
   /// Moves to the next block, and returns how many come after it: -1 past the end.

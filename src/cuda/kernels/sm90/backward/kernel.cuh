@@ -50,9 +50,7 @@ extern "C" __global__ __launch_bounds__(kBackwardThreads, 1) void onepass_backwa
   prefetch_map(params.k);
   prefetch_map(params.v);
   prefetch_map(params.dout);
-  // In this order, because a kernel that runs beside this one does not wait for itself.
-  wait_for_inputs(params);
-  let_next_kernel_start();
+  follow_previous_kernel(params.runs_beside);
 
   const int warp = uniform(thread_index() / kWarpThreads);
   const int warpgroup = warp / kWarpgroupWarps;
