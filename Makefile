@@ -58,12 +58,13 @@ bench-cpu: .venv/has-onepass .venv/has-gpu ggml-plugin
 	"$(BIN)/cmake" --build build/llama --parallel $(JOBS) --target ggml
 	"$(BIN)/python" -m bench.cpu --ggml build/llama/bin/libggml.so build/ggml/libggml-onepass.so $(ARGS)
 
-# A copy of llama.cpp whose Vulkan back end hands its attention to the plug-in.
+# A copy of llama.cpp whose Vulkan back end hands its attention to the plug-in. Its server would
+# download a web UI, so that is built only on request: LLAMA_OPTIONS=-DLLAMA_BUILD_SERVER=ON.
 PATCHED := build/llama.cpp
 ggml-vulkan: .venv/has-vulkan .venv/has-spirv-headers ggml-plugin $(PATCHED)
 	"$(BIN)/cmake" -S $(PATCHED) -B $(PATCHED)/build -G Ninja -DGGML_VULKAN=ON \
-	  -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_USE_PREBUILT_UI=OFF \
-	  -DCMAKE_PREFIX_PATH="$(CURDIR)/.venv/spirv"
+	  -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF \
+	  -DLLAMA_BUILD_SERVER=OFF -DCMAKE_PREFIX_PATH="$(CURDIR)/.venv/spirv" $(LLAMA_OPTIONS)
 	"$(BIN)/cmake" --build $(PATCHED)/build --parallel $(JOBS)
 	@echo "The patched llama.cpp is in $(CURDIR)/$(PATCHED)/build/bin"
 
