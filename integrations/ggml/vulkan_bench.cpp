@@ -57,7 +57,7 @@ class Layers {
     ggml_context* context = context_.get();
     const std::size_t layer_bytes = 2 * ggml_row_size(row.type, row.dims) * row.kv_heads * row.keys;
     count_ = row.queries > 8
-                 ? 4
+                 ? 16
                  : static_cast<int>(std::clamp<std::size_t>((256 << 20) / layer_bytes, 32, 256));
     ggml_tensor* q = ggml_new_tensor_3d(context, GGML_TYPE_F32, row.dims, row.heads, row.queries);
     ggml_tensor* mask = ggml_new_tensor_2d(context, GGML_TYPE_F16, row.keys, row.queries);

@@ -46,6 +46,7 @@ target_include_directories(onepass_shaders PRIVATE ..)
 onepass_add_shader(plain forward.comp)
 onepass_add_shader(float16_matrices forward.comp -DFLOAT16_MATRICES)
 onepass_add_shader(bfloat16_matrices forward.comp -DBFLOAT16_MATRICES)
+onepass_add_shader(decode decode.comp)
 onepass_add_shader(merge merge.comp)
 onepass_add_shader(store store.comp)
 

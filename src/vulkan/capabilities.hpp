@@ -23,6 +23,11 @@ struct Capabilities {
   int worker_keys = 64;
   /// Each element of a matrix operand is held by two lanes, as on RDNA3.
   bool doubles_operands = false;
+  /// A guess, which the shader checks: a lane holds the same elements of sums as of left operands,
+  /// and each run of this many lies in one row. 0 where that is not worth trying.
+  int row_run = 0;
+  /// The compiler fits twice the usual outputs in a lane's registers.
+  bool holds_wide_outputs = false;
   /// What one submission may hold. The slowest GPU of its kind needs about a third of a second.
   double submission_flops = 0x1p35;
 };

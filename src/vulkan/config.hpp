@@ -1,4 +1,4 @@
-// All that changes the code of forward.comp: its specialization constants, in order.
+// All that changes the code of forward.comp or decode.comp: the specialization constants, in order.
 #pragma once
 
 #include "onepass/dtype.hpp"
@@ -57,9 +57,15 @@ struct Tiling {
   int stage_words = 0;
   int resident_words = 0;   ///< Of queries that are too wide for registers.
   MatrixShape matrix;       ///< All 0 for plain arithmetic.
-  int always_relays = 0;    ///< Weights become operands through shared memory.
+  int row_run = 0;          ///< As in `Capabilities`.
   int is_interleaved = 0;   ///< A subgroup's workers have alternate lanes.
   int unrolled_rounds = 1;  ///< Of plain arithmetic.
+  /// A panel goes to shared memory while the one before is multiplied. That takes one set of
+  /// registers, not two, but gives the loads half as long.
+  int stashes_ahead = 0;
+
+  /// It is for decode.comp, where a panel is a chunk in each lane of a worker, and is not staged.
+  [[nodiscard]] bool streams() const { return panel_words == 0; }
 };
 
 struct Config {

@@ -12,8 +12,8 @@
 namespace onepass::vulkan {
 namespace {
 
-/// Every device takes this many blocks in one dispatch.
-constexpr Offset kMaxDispatchBlocks = 65535;
+/// Every device takes this many blocks along each axis of a dispatch.
+constexpr Offset kMaxGridSide = 65535;
 constexpr int kWorkspaceAlignment = 16;
 
 Arguments arguments_if_served(const Call& call) {
@@ -61,6 +61,7 @@ Demand demand_of(const Call& call, const Arguments& arguments) {
 }
 
 Shader shader_of(const Tiling& tiling) {
+  if (tiling.streams()) return Shader::kDecode;
   if (tiling.matrix.m == 0) return Shader::kPlain;
   return tiling.panel_dtype == DType::kFloat16 ? Shader::kFloat16Matrices
                                                : Shader::kBFloat16Matrices;
@@ -75,24 +76,28 @@ class Recorder {
         submitter_(execution.submitter) {}
 
   template <typename Constants>
-  void dispatch(VkPipeline pipeline, const Constants& constants, Offset blocks) const {
+  void dispatch(VkPipeline pipeline, const Constants& constants, std::array<Offset, 3> grid) const {
     device_.vkCmdBindPipeline(commands_, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
     device_.vkCmdPushConstants(commands_, gpu_.layout(), VK_SHADER_STAGE_COMPUTE_BIT, 0,
                                sizeof constants, &constants);
-    device_.vkCmdDispatch(commands_, static_cast<std::uint32_t>(blocks), 1, 1);
+    device_.vkCmdDispatch(commands_, grid[0], grid[1], grid[2]);
   }
 
-  /// Submits after every `per_submission` blocks but the last, if the caller allows it.
-  void dispatch_in_parts(VkPipeline pipeline, Params params, Offset blocks, Offset per_submission) {
-    for (Offset first = 0; first < blocks;) {
+  /// A unit is a tile of one KV head, with all its splits. It submits after every `per_submission`
+  /// units but the last, if the caller allows it.
+  void dispatch_in_parts(VkPipeline pipeline, Params params, Offset tiles, Offset per_submission) {
+    const Offset heads = params.kv_heads;
+    for (Offset first = 0; first < tiles * heads;) {
       if (first > 0 && first % per_submission == 0 && submitter_.submit != nullptr) {
         commands_ = static_cast<VkCommandBuffer>(submitter_.submit(submitter_.context));
       }
-      const Offset count =
-          std::min({blocks - first, per_submission - first % per_submission, kMaxDispatchBlocks});
-      params.first_block = static_cast<int>(first);
-      dispatch(pipeline, params, count);
-      first += count;
+      const Offset room = lesser(tiles * heads - first, per_submission - first % per_submission);
+      const Offset width = std::min({room, heads - first % heads, kMaxGridSide});
+      const Offset depth = width == heads ? lesser(room / heads, kMaxGridSide) : 1;
+      params.first_tile = static_cast<int>(first / heads);
+      params.first_kv_head = static_cast<int>(first % heads);
+      dispatch(pipeline, params, {width, params.splits, depth});
+      first += width * depth;
     }
   }
 
@@ -110,7 +115,7 @@ class Recorder {
     for (std::size_t done = 0; done < bytes.size(); done += sizeof(Store::words)) {
       Store piece{.address = address + done};
       std::memcpy(piece.words, &bytes[done], std::min(bytes.size() - done, sizeof piece.words));
-      dispatch(pipeline, piece, 1);
+      dispatch(pipeline, piece, {1, 1, 1});
     }
   }
 
@@ -127,24 +132,24 @@ Forward::Forward(const Call& call, const Capabilities& device)
     : arguments_(arguments_if_served(call)),
       demand_(demand_of(call, arguments_)),
       tiling_(choose_tiling(demand_, device)) {
+  if (!call.batch_invariant) lower_tiles(device);
   arguments_.params.splits = call.batch_invariant ? 1 : choose_splits(device);
-  if (tiles() > std::numeric_limits<int>::max())
+  if (tiles() * arguments_.params.kv_heads > std::numeric_limits<int>::max())
     fail(ErrorCode::kUnsupported, "q has too many sequences and heads for Vulkan");
 }
 
 Offset Forward::output_rows() const {
   const Params& params = arguments_.params;
-  return Offset{has_packed_queries() ? 1 : params.sequences} * params.query_tokens *
-         params.kv_heads * params.group;
+  return Offset{entries()} * params.query_tokens * params.kv_heads * params.group;
 }
 
-/// Over all KV heads, numbered as work.glsl does.
+/// Of one KV head, numbered as work.glsl does.
 Offset Forward::tiles() const {
   const Params& params = arguments_.params;
   const Offset rows = Offset{params.query_tokens} * params.group;
   const Offset tile_rows = tiling_.workers.tile_rows();
-  return params.kv_heads * (has_packed_queries() ? rows / tile_rows + params.sequences + 2
-                                                 : ceil_div(rows, tile_rows) * params.sequences);
+  return has_packed_queries() ? rows / tile_rows + params.sequences + 2
+                              : ceil_div(rows, tile_rows) * params.sequences;
 }
 
 /// The most keys that one tile visits.
@@ -154,29 +159,66 @@ int Forward::longest_run() const {
                 params.window_left + params.window_right + tiling_.workers.tile_rows());
 }
 
-/// As many as fill the device once, while each still has a tile of keys.
+Offset Forward::key_tiles() const { return ceil_div(longest_run(), tiling_.workers.tile_keys()); }
+
+/// The blocks that the device runs at once.
+Offset Forward::places(const Capabilities& device) const {
+  // Decoding blocks is arithmetic, which a third subgroup for each scheduler speeds up. Only the
+  // simplest shaders leave it the registers.
+  const Operands& operands = demand_.operands;
+  const auto is_simple = [](DType dtype) { return dtype == DType::kQ8_0 || dtype == DType::kQ4_0; };
+  const bool takes_more = tiling_.streams() && tiling_.workers.rows <= 4 &&
+                          tiling_.workers.lanes <= 16 && operands.has_extras == 0 &&
+                          is_simple(operands.key_dtype) && is_simple(operands.value_dtype);
+  return Offset{device.compute_units} * greater((takes_more ? 384 : 256) / tiling_.threads, 1);
+}
+
+/// A small call is soonest done by many short blocks. So its tiles are cut lower, until they would
+/// keep half of the device busy.
+void Forward::lower_tiles(const Capabilities& device) {
+  constexpr int kLeastRows = 16;
+  const auto blocks = [&] { return tiles() * arguments_.params.kv_heads * key_tiles(); };
+  while (tiling_.workers.tile_rows() > kLeastRows && demand_.rows > kLeastRows &&
+         2 * blocks() < places(device)) {
+    demand_.rows = lesser(power_of_two_from(demand_.rows), tiling_.workers.tile_rows()) / 2;
+    tiling_ = choose_tiling(demand_, device);
+  }
+}
+
+/// As many as fill the device once, or a few more if its last wave of blocks would be half idle.
 int Forward::choose_splits(const Capabilities& device) const {
-  constexpr int kResidentThreads = 256;
-  constexpr Offset kMaxSplits = 128;
-  const Offset resident_blocks =
-      Offset{device.compute_units} * greater(kResidentThreads / tiling_.threads, 1);
-  const Offset key_tiles = ceil_div(longest_run(), tiling_.workers.tile_keys());
-  const auto wanted = clamped<Offset>(lesser(resident_blocks / tiles(), key_tiles), 1, kMaxSplits);
-  return static_cast<int>(key_tiles == 0 ? 1 : ceil_div(key_tiles, ceil_div(key_tiles, wanted)));
+  if (key_tiles() == 0 || output_rows() > kMaxGridSide) return 1;
+  const Params& params = arguments_.params;
+  const Offset blocks = tiles() * params.kv_heads;
+  const bool is_plain = tiling_.matrix.m == 0;
+  Offset wanted = greater<Offset>(places(device) / blocks, 1);
+  const bool may_be_causal = demand_.operands.bias_dtype >= 0 || params.window_right == 0;
+  if (may_be_causal && params.query_tokens > longest_run() / 2) {
+    // The tiles differ in length. Halves even that out, but matrices would not repay the merge.
+    if (is_plain) wanted = greater(2 * places(device) / blocks, wanted);
+  } else if (!tiling_.streams()) {
+    // What a split costs to start, end and merge, in keys.
+    const int overhead = is_plain ? 128 : 512;
+    const auto time = [&](Offset splits) {
+      return ceil_div(blocks * splits, places(device)) * (longest_run() / splits + overhead);
+    };
+    for (Offset splits = wanted + 1; splits <= 4; ++splits) {
+      if (time(splits) < time(wanted)) wanted = splits;
+    }
+  }
+  wanted = std::min({wanted, key_tiles(), Offset{kMergedParts} * tiling_.subgroup_size});
+  return static_cast<int>(ceil_div(key_tiles(), ceil_div(key_tiles(), wanted)));
 }
 
 int Forward::merge_lanes() const {
-  constexpr int kSplitsOfALane = 4;
-  return lesser(
-      static_cast<int>(std::bit_ceil<unsigned>(ceil_div(arguments_.params.splits, kSplitsOfALane))),
-      tiling_.subgroup_size);
+  return power_of_two_from(ceil_div(arguments_.params.splits, kMergedParts));
 }
 
 std::size_t Forward::workspace_bytes() const {
   const Params& params = arguments_.params;
   if (params.splits == 1) return arguments_.has_extras ? kExtrasBytes : 0;
   return kExtrasBytes +
-         output_rows() * params.splits * (round_up(params.value_dim, kChunk) + 2) * sizeof(float);
+         output_rows() * params.splits * (round_up(params.value_dim, 4) + 2) * sizeof(float);
 }
 
 Forward::Pipelines Forward::pipelines(Gpu& gpu) const {
@@ -204,17 +246,19 @@ void Forward::record(const Gpu& gpu, const Pipelines& pipelines, const Execution
   }
   // Fewer blocks than fill the device once would end no sooner.
   const Capabilities& device = gpu.capabilities();
-  const double block_flops = 2.0 * tiling_.workers.tile_rows() * (longest_run() + 1) /
-                             params.splits * (demand_.product_dims + demand_.value_dims);
-  const auto per_submission = greater<Offset>(
-      static_cast<Offset>(device.submission_flops / block_flops), device.compute_units);
-  recorder.dispatch_in_parts(pipelines.attend, params, tiles() * params.splits, per_submission);
+  const double tile_flops = 2.0 * tiling_.workers.tile_rows() * (longest_run() + 1) *
+                            (demand_.product_dims + demand_.value_dims);
+  const auto per_submission =
+      greater<Offset>(static_cast<Offset>(device.submission_flops / tile_flops),
+                      ceil_div(device.compute_units, params.splits));
+  recorder.dispatch_in_parts(pipelines.attend, params, tiles(), per_submission);
   if (params.splits == 1) return;
 
   recorder.barrier();
-  const Offset threads = output_rows() * ceil_div(params.value_dim, kChunk) * merge_lanes();
-  const auto blocks = ceil_div<Offset>(threads, kMergeThreads);
-  recorder.dispatch_in_parts(pipelines.merge, params, blocks, blocks);
+  const Offset threads = Offset{params.kv_heads} * params.group * merge_lanes() *
+                         power_of_two_from(ceil_div(params.value_dim, 4));
+  recorder.dispatch(pipelines.merge, params,
+                    {ceil_div<Offset>(threads, kMergeThreads), params.query_tokens, entries()});
 }
 
 }  // namespace onepass::vulkan

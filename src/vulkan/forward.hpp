@@ -35,9 +35,16 @@ class Forward {
   [[nodiscard]] bool has_packed_queries() const {
     return arguments_.extras.queries.starts.address != 0;
   }
+  /// Of the output's batch.
+  [[nodiscard]] int entries() const {
+    return has_packed_queries() ? 1 : arguments_.params.sequences;
+  }
   [[nodiscard]] Offset output_rows() const;
   [[nodiscard]] Offset tiles() const;
   [[nodiscard]] int longest_run() const;
+  [[nodiscard]] Offset key_tiles() const;
+  [[nodiscard]] Offset places(const Capabilities& device) const;
+  void lower_tiles(const Capabilities& device);
   [[nodiscard]] int choose_splits(const Capabilities& device) const;
   [[nodiscard]] int merge_lanes() const;
 

@@ -75,7 +75,6 @@ Params params_of(const Call& call) {
           .value_dim = call.value_dim,
           .window_left = call.visibility.left,
           .window_right = call.visibility.right,
-          .is_top_left = call.visibility.top_left ? 1 : 0,
           .scale = call.scores.scale,
           .softcap = call.scores.softcap};
 }
@@ -101,6 +100,7 @@ Extras extras_of(const Call& call) {
           .most_queries = bias_limit(-2),
           .most_keys = bias_limit(-1),
           .max_bias = call.max_bias,
+          .is_top_left = call.visibility.top_left ? 1 : 0,
           .lse = view_of("lse", call.lse),
           .qv = view_of("qv", call.qv, call.dtype),
           .slopes = view_of("alibi_slopes", call.scores.alibi_slopes),
@@ -114,13 +114,15 @@ Extras extras_of(const Call& call) {
 bool needs_extras(const Call& call) {
   const Batch& batch = call.batch;
   return batch.queries.has_lengths() || batch.keys.has_lengths() || batch.total_keys ||
-         call.visibility.chunk > 0 || call.lse.data != nullptr || call.qv.data != nullptr ||
-         call.scores.alibi_slopes || call.max_bias > 0 || is_narrow(call.key_dtype);
+         call.visibility.chunk > 0 || call.visibility.top_left || call.lse.data != nullptr ||
+         call.qv.data != nullptr || call.scores.alibi_slopes || call.max_bias > 0 ||
+         is_narrow(call.key_dtype);
 }
 
 bool is_dense(const View& view, int size) {
   const auto dtype = static_cast<DType>(view.dtype);
-  if (view.address == 0 || is_block(dtype)) return true;
+  if (view.address == 0) return true;
+  if (is_block(dtype)) return view.token_stride % 4 == 0;
   const int alignment = lesser(kChunk * bytes_of(dtype) / values_in(dtype), 16);
   const uint64_t offsets = view.address | view.batch_stride | view.token_stride | view.head_stride;
   return size % kChunk == 0 && view.dim_stride == bytes_of(dtype) && offsets % alignment == 0;

@@ -6,7 +6,7 @@
 
 namespace onepass::vulkan {
 
-enum class Shader : int { kPlain, kFloat16Matrices, kBFloat16Matrices, kMerge, kStore };
+enum class Shader : int { kPlain, kFloat16Matrices, kBFloat16Matrices, kDecode, kMerge, kStore };
 
 std::span<const std::uint32_t> spirv_of(Shader shader);
 

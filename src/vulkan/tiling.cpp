@@ -12,6 +12,8 @@ namespace onepass::vulkan {
 namespace {
 
 constexpr int kWordBytes = 16;
+/// Of shared memory, for small arrays and padding.
+constexpr int kSpareBytes = 256;
 constexpr int kMaxTileKeys = 64;
 /// The most chunks of a panel that one thread holds.
 constexpr int kMaxFetches = 4;
@@ -23,21 +25,18 @@ struct Shape {
   MatrixShape matrix;
   bool resident_queries = false;
   bool interleaved = false;
+  bool stashes_ahead = false;
 };
-
-int power_of_two_from(int count) { return static_cast<int>(std::bit_ceil<unsigned>(count)); }
 
 /// The shared arrays other than `stage`.
 int bookkeeping_bytes(const Shape& shape, const Operands& operands) {
   const Workers& workers = shape.workers;
   const auto [m, n, k] = shape.matrix;
   const bool has_bias = operands.bias_dtype >= 0;
-  const int row_bytes = 8 + (has_bias ? 8 : 0) + (operands.has_slopes != 0 ? 12 : 0) +
-                        4 * workers.key_parts * (1 + workers.value_parts);
+  const int row_bytes = 32 + 16 + 4 * workers.key_parts * (1 + workers.value_parts);
   const int survey_bytes = has_bias ? kStretch / 8 + kStretch / kChunk / 8 : 0;
-  constexpr int kPaddingBytes = 256;
   return workers.tile_rows() * row_bytes + survey_bytes + 4 * m * n +
-         2 * workers.count() * m * std::max(n, k) + kPaddingBytes;
+         2 * workers.count() * m * std::max(n, k) + kSpareBytes;
 }
 
 /// The cheapest pieces that are multiples of `unit`, and at most `most`. Each costs a barrier.
@@ -87,8 +86,14 @@ Shape cooperative_shape(const Demand& demand, const Capabilities& device, Matrix
   const int least_keys = std::max(matrix.n, matrix.k);
   const int operand_registers =
       matrix.m * demand.product_dims / lanes / (device.doubles_operands ? 1 : 2);
+  const int output_registers = matrix.m * demand.value_dims / lanes;
+  // Workers that part the values all repeat the products with K. So where it can, a prompt rather
+  // takes fewer keys, to make room for wide outputs.
+  const bool is_wide = device.holds_wide_outputs && demand.rows > 4 * matrix.m &&
+                       operand_registers <= kRegisters && kRegisters < output_registers &&
+                       output_registers <= 2 * kRegisters;
   const int wanted_value_parts =
-      power_of_two_from(ceil_div(matrix.m * demand.value_dims, lanes * kRegisters));
+      is_wide ? 1 : power_of_two_from(ceil_div(output_registers, kRegisters));
   // In decode, two small blocks hide each other's barriers.
   const int halving = demand.rows <= matrix.m && wanted_value_parts <= 2 ? 2 : 1;
   const int count = std::min(device.max_threads / lanes, 8 / halving);
@@ -99,22 +104,29 @@ Shape cooperative_shape(const Demand& demand, const Capabilities& device, Matrix
   workers.key_parts =
       std::min(count / least_value_parts / workers.row_parts, kMaxTileKeys / halving / least_keys);
   workers.value_parts = count / workers.count();
-  workers.keys = std::max(device.worker_keys / halving / workers.key_parts, least_keys);
+  workers.keys =
+      std::max(device.worker_keys / (is_wide ? 2 : halving) / workers.key_parts, least_keys);
   return {.workers = workers,
           .panel_dtype = short_dtype(demand.operands),
           .matrix = matrix,
-          .resident_queries = operand_registers > kRegisters};
+          .resident_queries = operand_registers > kRegisters,
+          .stashes_ahead = is_wide};
 }
 
 Shape plain_shape(const Demand& demand, const Capabilities& device) {
   const int dims = demand.product_dims + demand.value_dims;
   // Wide heads need more lanes to fit the registers, but a whole subgroup must fit one tile.
+  // Fewer lanes shuffle less, but make the tile taller.
+  const int least_lanes = dims <= 128 && demand.rows >= 256 && device.holds_wide_outputs ? 4 : 8;
   const int lanes =
-      std::min(dims <= 320 || device.subgroup_size > 64 ? 8 : 16, device.subgroup_size);
+      std::min(dims <= 320 || device.subgroup_size > 64 ? least_lanes : 16, device.subgroup_size);
   const int count = std::min(device.max_threads, 256) / lanes;
   const int least_row_parts = std::max(count * lanes / kMaxTileKeys, 1);
-  const int most_rows =
+  int most_rows =
       std::clamp(static_cast<int>(std::bit_floor<unsigned>(2 * kRegisters * lanes / dims)), 1, 4);
+  // Workers that part the keys sum each tile apart, in a second set of outputs.
+  if (2 * demand.rows <= count * most_rows && !device.holds_wide_outputs)
+    most_rows = ceil_div(most_rows, 2);
   Workers workers{
       .lanes = lanes,
       .rows = std::min(power_of_two_from(ceil_div(demand.rows, least_row_parts)), most_rows)};
@@ -177,10 +189,11 @@ std::optional<Tiling> lay_out(const Shape& shape, const Demand& demand,
                 .value_panels = pieces_of(demand.value_dims, value_unit, most_dims),
                 .panel_dtype = shape.panel_dtype,
                 .matrix = shape.matrix,
-                .always_relays = device.doubles_operands ? 1 : 0,
+                .row_run = is_plain ? 0 : device.row_run,
                 .is_interleaved = shape.interleaved ? 1 : 0,
                 .unrolled_rounds = std::clamp(device.worker_keys / 8 * workers.lanes / workers.keys,
-                                              1, workers.lanes)};
+                                              1, workers.lanes),
+                .stashes_ahead = shape.stashes_ahead ? 1 : 0};
   tiling.panel_words =
       keys * (std::max(tiling.key_panels.dims, tiling.value_panels.dims) / word_values + padding);
 
@@ -200,6 +213,33 @@ std::optional<Tiling> lay_out(const Shape& shape, const Demand& demand,
   return tiling;
 }
 
+/// For decode.comp. Nothing if the rows are too many or too wide.
+std::optional<Tiling> streaming(const Demand& demand, const Capabilities& device) {
+  const int chunks = ceil_div(std::max(demand.product_dims, demand.value_dims), kChunk);
+  const int lane_chunks = power_of_two_from(ceil_div(chunks, device.subgroup_size));
+  const int rows = std::min(
+      {power_of_two_from(demand.rows), kRegisters / kChunk / lane_chunks, device.subgroup_size});
+  // Each tile reads K and V again. A few still cost less than staging them for plain arithmetic.
+  const int most_tiles = matrix_for(demand.operands, device) ? 1 : 4;
+  if (demand.rows > rows * most_tiles) return std::nullopt;
+
+  const int lanes = std::min(power_of_two_from(std::max(chunks, rows)), device.subgroup_size);
+  const int threads = std::min(kMergedParts * device.subgroup_size, device.max_threads);
+  const int dims = lanes * kChunk;
+  const Pieces values{ceil_div(demand.value_dims, dims), dims};
+  // Fewer rows leave the registers for more loads.
+  const int keys = std::max((rows <= 2 ? 8 : 4) / lane_chunks, 1);
+  const Tiling tiling{
+      .threads = threads,
+      .subgroup_size = device.subgroup_size,
+      .workers = {.lanes = lanes, .rows = rows, .keys = keys, .key_parts = threads / lanes},
+      .key_panels = {ceil_div(demand.product_dims, dims), dims},
+      .value_panels = values,
+      .stage_words = threads / device.subgroup_size * rows * values.total() / 4};
+  if (tiling.stage_words * kWordBytes + kSpareBytes > device.shared_bytes) return std::nullopt;
+  return tiling;
+}
+
 }  // namespace
 
 Tiling choose_tiling(const Demand& demand, const Capabilities& device) {
@@ -208,8 +248,8 @@ Tiling choose_tiling(const Demand& demand, const Capabilities& device) {
     while (!tiling && shrink(shape, device)) tiling = lay_out(shape, demand, device);
     return tiling;
   };
-  std::optional<Tiling> tiling;
-  if (const auto matrix = matrix_for(demand.operands, device)) {
+  std::optional<Tiling> tiling = streaming(demand, device);
+  if (const auto matrix = matrix_for(demand.operands, device); matrix && !tiling) {
     tiling = fitted(cooperative_shape(demand, device, *matrix));
   }
   if (!tiling) tiling = fitted(plain_shape(demand, device));

@@ -1,10 +1,14 @@
 // Chooses how a block's work is laid over its threads and its shared memory.
 #pragma once
 
+#include <bit>
+
 #include "vulkan/capabilities.hpp"
 #include "vulkan/config.hpp"
 
 namespace onepass::vulkan {
+
+inline int power_of_two_from(int count) { return static_cast<int>(std::bit_ceil<unsigned>(count)); }
 
 struct Demand {
   Operands operands;

@@ -10,6 +10,19 @@ layout(constant_id = 0) const bool kExtras = true;
 
 const int kMaxTokens = 1 << 29;
 
+/// Always true. Each dispatch finds its push constants uncached, and a subgroup waits for one line
+/// of them after another, which takes a tenth of a short call. If each reads a different line
+/// first, the waits overlap. The result must be used, or the compiler would drop the reads.
+bool warm_params() {
+  [[dont_flatten]] if (gl_SubgroupID == 0)
+    return params.splits > 0;
+  [[dont_flatten]] if (gl_SubgroupID == 1)
+    return params.k.dtype >= 0;
+  [[dont_flatten]] if (gl_SubgroupID == 2)
+    return params.result.dtype >= 0;
+  return params.sinks.dtype >= 0;
+}
+
 struct Range {
   int begin;
   int end;
@@ -80,7 +93,7 @@ Sequence sequence_of(int segment) {
     sequence.keys.used = min(sequence.keys.used, extras.most_keys);
     total_keys = clamp(index_at(extras.total_keys, segment, sequence.keys.used), 0, kMaxTokens);
   }
-  if (params.is_top_left == 0) sequence.offset = total_keys - sequence.queries.used;
+  if (!kExtras || extras.is_top_left == 0) sequence.offset = total_keys - sequence.queries.used;
   return sequence;
 }
 

@@ -1,5 +1,5 @@
-// The specialization constants of forward.comp, in the order of `Config` in config.hpp, which
-// explains them, and the sizes that follow from them.
+// The specialization constants of forward.comp and decode.comp, in the order of `Config` in
+// config.hpp, which explains them, and the sizes that follow from them.
 
 layout(constant_id = 1) const int kQueryType = 0;
 layout(constant_id = 2) const int kKeyType = 0;
@@ -33,9 +33,10 @@ layout(constant_id = 28) const int kResidentWords = 0;
 layout(constant_id = 29) const int kM = 16;
 layout(constant_id = 30) const int kN = 16;
 layout(constant_id = 31) const int kK = 16;
-layout(constant_id = 32) const bool kAlwaysRelay = false;
+layout(constant_id = 32) const int kRowRun = 0;
 layout(constant_id = 33) const bool kInterleaved = false;
 layout(constant_id = 34) const int kRounds = 1;
+layout(constant_id = 35) const bool kStashesAhead = false;
 
 const bool kBias = kBiasType >= 0;
 const int kWorkers = kRowParts * kKeyParts * kValueParts;

@@ -29,7 +29,9 @@ shared float indices[kM * kN];
 /// Weights pass through here to change from sums to operands, unless the two have one layout.
 const int kRelayKeys = kN > kK ? kN : kK;
 shared Element relay[kWorkers * kM * kRelayKeys];
-bool needs_relay;
+/// What `is_layout_usual` found. The loop is compiled once for each answer, so there it is
+/// constant.
+bool has_usual_layout;
 
 uint pair_word(vec2 values) {
   const Element2 pair = Element2(values);
@@ -61,15 +63,19 @@ void locate_slots(out ivec2 cells[kSlots]) {
   }
 }
 
-void compare_layouts() {
+/// Whether `kRowRun` is a right guess. The whole block gets one answer.
+bool is_layout_usual() {
   Sums sums;
   Left operand;
-  needs_relay = kAlwaysRelay || kN != kK || operand.length() != kElements;
-  if (needs_relay) return;
+  if (kRowRun == 0 || kN != kK || operand.length() != kElements) return false;
   coopMatLoad(sums, indices, 0, kN, gl_CooperativeMatrixLayoutRowMajor);
   coopMatLoad(operand, relay, 0, kK, gl_CooperativeMatrixLayoutRowMajor);
-  UNROLLED (i, kElements) needs_relay = needs_relay || sums[i] != float(operand[i]);
-  needs_relay = subgroupAny(needs_relay);
+  bool is_usual = true;
+  UNROLLED (i, kElements) {
+    is_usual = is_usual && sums[i] == float(operand[i]) &&
+               floor(sums[i] / kN) == floor(sums[i & -kRowRun] / kN);
+  }
+  return subgroupAll(is_usual);
 }
 
 Left staged_queries(int start, int tile, int dim) {
@@ -81,7 +87,6 @@ Left staged_queries(int start, int tile, int dim) {
 }
 
 void take_queries(int first_dim) {
-  if (first_dim == 0) compare_layouts();
   UNROLLED (i, kResidentQueries ? 0 : kQuerySlabDims / kK)
     UNROLLED (tile, kRowTiles) {
       queries[first_dim / kK + i][tile] = staged_queries(0, tile, i * kK);
@@ -132,7 +137,7 @@ void relay_weights(float scores[kSlots][kSteps]) {
 }
 
 void take_weights(float scores[kSlots][kSteps]) {
-  if (needs_relay) {
+  if (!has_usual_layout) {
     relay_weights(scores);
     return;
   }

@@ -9,6 +9,10 @@ struct Chunk {
   vec4 high;
 };
 
+Chunk scaled(Chunk values, float factor) {
+  return Chunk(factor * values.low, factor * values.high);
+}
+
 /// A chunk as memory holds it. All zeros decodes to zeros in every type.
 struct Raw {
   uvec4 first;
@@ -18,6 +22,12 @@ const Raw kZeros = Raw(uvec4(0), uvec4(0));
 
 bool is_narrow(int dtype) { return kFloat8 <= dtype && dtype <= kInt4Pair; }
 bool is_block(int dtype) { return dtype >= kQ80; }
+
+/// It then decodes to zeros. A block needs to lose only its scale and minimum.
+Raw erased_if(bool condition, Raw raw, int dtype) {
+  const uint kept = condition ? 0 : ~0u;
+  return Raw(is_block(dtype) ? raw.first : raw.first & kept, raw.second & kept);
+}
 
 uint load_short(uint64_t address) { return uint(Short(address).value); }
 
@@ -31,6 +41,17 @@ float load_float(uint64_t address, int dtype) {
   return widen_pair(load_short(address), dtype).x;
 }
 
+/// A short load would be widened at once. So this takes the aligned word, and the float's offset.
+uvec2 fetch_float(uint64_t address) {
+  const uint skew = uint(address) & 2;
+  return uvec2(Word(address - skew).value, skew);
+}
+
+float decode_float(uvec2 fetched, int dtype) {
+  if (dtype == kFloat32) return uintBitsToFloat(fetched.x);
+  return widen_pair(fetched.x >> 8 * fetched.y, dtype).x;
+}
+
 // A block of ggml's holds 32 values: a float16 scale, in some types a float16 minimum and a word of
 // fifth bits, and then the integers. Values 16 apart share a byte, but in q8_0.
 
@@ -40,33 +61,36 @@ bool has_fifth_bits(int dtype) { return dtype == kQ50 || dtype == kQ51; }
 uint fifth_bits_offset(int dtype) { return has_minimum(dtype) ? 4 : 2; }
 uint header_bytes(int dtype) { return fifth_bits_offset(dtype) + (has_fifth_bits(dtype) ? 4 : 0); }
 
-/// Blocks are aligned to two bytes only, and a short load would be widened at once. So this loads
-/// the aligned words that hold each field, and keeps how far past such a word the block starts.
-Raw fetch_from_block(uint64_t row, int chunk, int dtype, int block_stride) {
-  const uint64_t block = advanced(row, chunk >> 2, block_stride);
+/// Blocks are aligned to two bytes only. So this loads the aligned words that hold each field, and
+/// keeps how far past such a word the block starts. `offset` is a multiple of 4.
+Raw fetch_from_block(uint64_t block, int64_t offset, uint quarter, int dtype) {
   const uint skew = uint(block) & 2;
   const uint64_t words = block - skew;  // A mask would crash lavapipe at 16 lanes.
-  const uint quarter = chunk & 3;
   const uint integers = skew + header_bytes(dtype) + 8 * (dtype == kQ80 ? quarter : quarter & 1);
-  const uint64_t first = words + (integers & ~3);
+  const uint64_t last = words + (integers + 6 & ~3) + offset;
   Raw raw = kZeros;
-  raw.first = uvec4(Word(first).value, Word(first + 4).value,
-                    Word(words + (integers + 6 & ~3)).value, skew);
-  raw.second.x = Word(words).value;
-  if (has_minimum(dtype)) raw.second.y = Word(words + 2 * skew).value;
+  raw.first = uvec4(Word(last - 8).value, Word(last - 4).value, Word(last).value, skew);
+  raw.second.x = Word(words + offset).value;
+  if (has_minimum(dtype)) raw.second.y = Word(words + 2 * skew + offset).value;
   if (has_fifth_bits(dtype))
-    raw.second.z = Word(words + (skew + fifth_bits_offset(dtype) + quarter & ~3)).value;
+    raw.second.z = Word(words + (skew + fifth_bits_offset(dtype) + quarter & ~3) + offset).value;
   return raw;
 }
 
-/// Values `8 * chunk` on of a row of `size` values. `dense` promises that the whole chunk is there,
-/// and aligned.
-Raw fetch(uint64_t row, int chunk, int size, int dtype, int dim_stride, bool dense) {
-  if (is_block(dtype)) return fetch_from_block(row, chunk, dtype, dim_stride);
+/// Values `8 * chunk` on of the row of `size` values at `row + offset`. A loop that changes only
+/// `offset` works out the rest once. `dense` promises that the whole chunk is there, and aligned.
+Raw fetch(uint64_t row, int64_t offset, int chunk, int size, int dtype, int dim_stride,
+          bool dense) {
+  if (!dense) {
+    row += offset;
+    offset = 0;
+  }
+  if (is_block(dtype))
+    return fetch_from_block(advanced(row, chunk >> 2, dim_stride), offset, chunk & 3, dtype);
   Raw raw = kZeros;
   const int bits = dtype == kFloat32 ? 32 : dtype == kInt4Pair ? 4 : is_narrow(dtype) ? 8 : 16;
   if (dense) {
-    const uint64_t address = row + uint(chunk * bits);
+    const uint64_t address = row + uint(chunk * bits) + offset;
     if (bits == 4) raw.first.x = Word(address).value;
     if (bits == 8) raw.first.xy = TwoWords(address).value;
     if (bits >= 16) raw.first = FourWords(address).value;
@@ -88,16 +112,20 @@ Raw fetch(uint64_t row, int chunk, int size, int dtype, int dim_stride, bool den
   return raw;
 }
 
-/// Each byte less `zero`. A byte put into a float's low digits needs no conversion, which is slow.
-vec4 centred(uint bytes, float zero) {
-  const uvec4 digits = uvec4(bytes, bytes, bytes >> 16, bytes >> 16) & uvec2(0xff, 0xff00).xyxy;
+/// The `mask`ed bits of each byte, with `flip` toggled, less `zero`. Digits that are put into a
+/// float's low end need no conversion, which is slow.
+vec4 centred(uint bytes, uint mask, uint flip, float zero) {
+  const uvec4 shifts = uvec2(0, 8).xyxy;
   const vec4 base = vec2(1 << 23, 1 << 15).xyxy;
-  precise vec4 values = uintBitsToFloat(digits | floatBitsToUint(base)) - (base + zero);
+  // NVIDIA masks and toggles in one instruction, unless the compiler knows both operands.
+  const uvec4 toggled = floatBitsToUint(base) | uvec4(flip) << shifts | uint(params.splits) >> 31;
+  const uvec4 digits = uvec2(bytes, bytes >> 16).xxyy & uvec4(mask) << shifts;
+  precise vec4 values = uintBitsToFloat(digits ^ toggled) - (base + zero);
   return values;
 }
 
-/// Takes each byte, from 0 to 15, to iq4_nl's level plus 128.
-uint levels_of(uint codes) {
+/// Takes the low four bits of each byte to iq4_nl's level plus 128.
+uint iq4_levels(uint codes) {
   const uvec4 table = uvec4(0x3f2d1801, 0x766a5d4f, 0xa6998d81, 0xf1d9c5b5);
   uint levels = 0;
   UNROLLED (i, 4) {
@@ -108,23 +136,32 @@ uint levels_of(uint codes) {
   return levels;
 }
 
-Chunk decode_block(Raw raw, int chunk, int dtype) {
+/// A chunk before its scale, which may cost less to apply to a product.
+struct Levels {
+  Chunk values;
+  float scale;
+};
+
+Levels block_levels(Raw raw, int chunk, int dtype) {
   const uint skew = raw.first.w;
-  uvec2 bytes =
-      skew == (header_bytes(dtype) & 2) ? raw.first.xy : raw.first.xy >> 16 | raw.first.yz << 16;
-  bytes = dtype == kQ80 ? bytes ^ 0x80808080u : bytes >> 2 * (chunk & 2) & 0x0f0f0f0fu;
+  const uint shift =
+      (skew == (header_bytes(dtype) & 2) ? 32 : 16) + (dtype == kQ80 ? 0 : 2 * (chunk & 2));
+  uvec2 bytes = uvec2(packUint2x32(raw.first.xy) >> shift, packUint2x32(raw.first.yz) >> shift);
   if (has_fifth_bits(dtype)) {
     const uint bits = raw.second.z >> 8 * (skew + fifth_bits_offset(dtype) + chunk & 3);
     // The product puts bit i at bit 4 of byte i.
-    bytes |= (uvec2(bits, bits >> 4) & 15) * 0x02040810u & 0x10101010u;
+    bytes = bytes & 0x0f0f0f0fu | (uvec2(bits, bits >> 4) & 15) * 0x02040810u & 0x10101010u;
   }
-  if (dtype == kIq4Nl) bytes = uvec2(levels_of(bytes.x), levels_of(bytes.y));
+  if (dtype == kIq4Nl) bytes = uvec2(iq4_levels(bytes.x), iq4_levels(bytes.y));
+  const uint mask = dtype == kQ40 || dtype == kQ41 ? 0x0f : 0xff;
+  const uint flip = dtype == kQ80 ? 0x80 : 0;
   const float zero = has_minimum(dtype) ? 0 : dtype == kQ40 ? 8 : dtype == kQ50 ? 16 : 128;
   const float scale = unpackHalf2x16(raw.second.x >> 8 * skew).x;
-  const Chunk scaled = Chunk(scale * centred(bytes.x, zero), scale * centred(bytes.y, zero));
-  if (!has_minimum(dtype)) return scaled;
+  const Chunk levels =
+      Chunk(centred(bytes.x, mask, flip, zero), centred(bytes.y, mask, flip, zero));
+  if (!has_minimum(dtype)) return Levels(levels, scale);
   const float minimum = unpackHalf2x16(raw.second.y >> 16 - 8 * skew).x;
-  return Chunk(scaled.low + minimum, scaled.high + minimum);
+  return Levels(Chunk(scale * levels.low + minimum, scale * levels.high + minimum), 1);
 }
 
 vec4 widen_float8(uint bytes) {
@@ -137,26 +174,32 @@ vec4 widen_float8(uint bytes) {
 }
 
 /// A narrow type's scale is `raw.second.x`.
-Chunk decode(Raw raw, int chunk, int dtype) {
-  if (dtype == kFloat32) return Chunk(uintBitsToFloat(raw.first), uintBitsToFloat(raw.second));
-  if (is_block(dtype)) return decode_block(raw, chunk, dtype);
+Levels levels_in(Raw raw, int chunk, int dtype) {
+  if (is_block(dtype)) return block_levels(raw, chunk, dtype);
   const uvec4 words = raw.first;
+  if (dtype == kFloat32)
+    return Levels(Chunk(uintBitsToFloat(words), uintBitsToFloat(raw.second)), 1);
   if (!is_narrow(dtype)) {
-    return Chunk(vec4(widen_pair(words.x, dtype), widen_pair(words.y, dtype)),
-                 vec4(widen_pair(words.z, dtype), widen_pair(words.w, dtype)));
+    return Levels(Chunk(vec4(widen_pair(words.x, dtype), widen_pair(words.y, dtype)),
+                        vec4(widen_pair(words.z, dtype), widen_pair(words.w, dtype))),
+                  1);
   }
   Chunk values;
   if (dtype == kFloat8) {
     values = Chunk(widen_float8(words.x), widen_float8(words.y));
   } else if (dtype == kInt8) {
-    values = Chunk(centred(words.x ^ 0x80808080u, 128), centred(words.y ^ 0x80808080u, 128));
+    values = Chunk(centred(words.x, 0xff, 0x80, 128), centred(words.y, 0xff, 0x80, 128));
   } else {
-    const vec4 even = centred(words.x & 0x0f0f0f0fu ^ 0x08080808u, 8);
-    const vec4 odd = centred(words.x >> 4 & 0x0f0f0f0fu ^ 0x08080808u, 8);
+    const vec4 even = centred(words.x, 0x0f, 8, 8);
+    const vec4 odd = centred(words.x >> 4, 0x0f, 8, 8);
     values = Chunk(vec4(even.xy, odd.xy).xzyw, vec4(even.zw, odd.zw).xzyw);
   }
-  const float scale = uintBitsToFloat(raw.second.x);
-  return Chunk(scale * values.low, scale * values.high);
+  return Levels(values, uintBitsToFloat(raw.second.x));
+}
+
+Chunk decode(Raw raw, int chunk, int dtype) {
+  const Levels levels = levels_in(raw, chunk, dtype);
+  return is_block(dtype) || is_narrow(dtype) ? scaled(levels.values, levels.scale) : levels.values;
 }
 
 /// To nearest, and ties to even. `packHalf2x16` may flush subnormals.
@@ -171,28 +214,26 @@ uvec4 narrow(vec4 values, int dtype) {
   return bits >> 16 & 0x8000 | mix(number, uvec4(0x7e00), is_nan);
 }
 
-uvec4 narrow_chunk(Chunk values, int dtype) {
-  const uvec4 low = narrow(values.low, dtype);
-  const uvec4 high = narrow(values.high, dtype);
-  return uvec4(low.xz | low.yw << 16, high.xz | high.yw << 16);
-}
-
-/// Writes what lies inside a row of `size` values.
-void store(uint64_t row, int chunk, int size, int dtype, int dim_stride, Chunk values) {
-  const int bytes = dtype == kFloat32 ? 4 : 2;
-  const uint64_t address = advanced(row, chunk * kChunk, dim_stride);
-  const int count = min(size - chunk * kChunk, kChunk);
-  const uvec4 first = bytes == 4 ? floatBitsToUint(values.low) : narrow_chunk(values, dtype);
-  const uvec4 second = floatBitsToUint(values.high);
-  if (count == kChunk && dim_stride == bytes && (uint(address) & 15) == 0) {
-    FourWords(address).value = first;
-    if (bytes == 4) FourWords(address + 16).value = second;
+/// Writes those of four values that lie inside a row of `size`. With four to a lane, a subgroup's
+/// stores leave no gaps.
+void store(View view, uint64_t row, int dim, int size, vec4 values) {
+  const int bytes = view.dtype == kFloat32 ? 4 : 2;
+  const uint64_t address = advanced(row, dim, view.dim_stride);
+  const bool is_whole =
+      dim + 4 <= size && view.dim_stride == bytes && (uint(address) & 4 * bytes - 1) == 0;
+  if (is_whole && bytes == 4) {
+    FourWords(address).value = floatBitsToUint(values);
     return;
   }
-  UNROLLED (i, kChunk) {
-    if (i >= count) continue;
-    const uint64_t element = advanced(address, i, dim_stride);
-    if (bytes == 4) Word(element).value = i < 4 ? first[i & 3] : second[i & 3];
-    if (bytes == 2) Short(element).value = uint16_t(first[i >> 1] >> 16 * (i & 1));
+  const uvec4 bits = bytes == 4 ? floatBitsToUint(values) : narrow(values, view.dtype);
+  if (is_whole) {
+    TwoWords(address).value = bits.xz | bits.yw << 16;
+    return;
+  }
+  UNROLLED (i, 4) {
+    if (dim + i >= size) continue;
+    const uint64_t element = advanced(address, i, view.dim_stride);
+    if (bytes == 4) Word(element).value = bits[i];
+    if (bytes == 2) Short(element).value = uint16_t(bits[i]);
   }
 }

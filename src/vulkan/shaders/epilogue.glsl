@@ -1,10 +1,11 @@
 // Writes a block's rows. They pass through shared memory, where the workers' key parts are merged
-// and each thread finds whole chunks to store.
+// and each thread finds adjacent values to store.
 
 /// By key part and row.
-shared float row_sums[kKeyParts * kRows];
+shared float part_shares[kKeyParts * kRows];
+shared Ending endings[kRows];
 
-void gather_sums() {
+void stage_sums() {
   barrier();
   ivec2 cells[kSlots];
   locate_slots(cells);
@@ -14,23 +15,38 @@ void gather_sums() {
     if (worker.value_part == 0) stage[index / 4][index % 4] = floatBitsToUint(sums[slot]);
   }
   barrier();
-  for (int row = thread; row < row_sums.length(); row += kThreads) {
-    vec4 total = vec4(0);
-    UNROLLED (i, kKeyStep / 4) total += uintBitsToFloat(stage[row * kKeyStep / 4 + i]);
-    row_sums[row] = (total.x + total.y) + (total.z + total.w);
+}
+
+void find_endings() {
+  for (int row = thread; row < work.rows; row += kThreads) {
+    vec2 total = vec2(kLowest, 0);
+    UNROLLED (part, kKeyParts) total.x = max(total.x, row_peak(part * kRows + row));
+    UNROLLED (part, kKeyParts) {
+      const int index = part * kRows + row;
+      vec4 sum = vec4(0);
+      UNROLLED (i, kKeyStep / 4) sum += uintBitsToFloat(stage[index * kKeyStep / 4 + i]);
+      const float share = kKeyParts == 1 ? 1 : weight_of(row_peak(index), total.x);
+      part_shares[index] = share;
+      total.y += share * ((sum.x + sum.y) + (sum.z + sum.w));
+    }
+    endings[row] = ending_of(row, total, true);
   }
 }
 
-Partial staged_partial(int key_part, int row, int cell) {
-  const int index = key_part * kRows + row;
-  const int word = index * kOutputPitch + 2 * cell;
-  return Partial(row_peak(index), row_sums[index],
-                 Chunk(uintBitsToFloat(stage[word]), uintBitsToFloat(stage[word + 1])));
+vec4 staged_values(int row, int quad) {
+  if (kKeyParts == 1) return uintBitsToFloat(stage[row * kOutputPitch + quad]);
+  vec4 values = vec4(0);
+  UNROLLED (part, kKeyParts) {
+    const int index = part * kRows + row;
+    values += part_shares[index] * uintBitsToFloat(stage[index * kOutputPitch + quad]);
+  }
+  return values;
 }
 
 void write_rows() {
-  gather_sums();
-  const int cells = kOutputSlabDims / kChunk;
+  stage_sums();
+  find_endings();
+  const uint quads = kOutputSlabDims / 4;
   for (int first_dim = 0; first_dim < params.value_dim; first_dim += kOutputSlabDims) {
     barrier();
     // Registers take only constant indices.
@@ -40,18 +56,11 @@ void write_rows() {
                       slab * kOutputSlabDims);
     }
     barrier();
-    for (int item = thread; item < work.rows * cells; item += kThreads) {
-      const int row = item / cells;
-      const int chunk = first_dim / kChunk + item % cells;
-      if (chunk >= value_chunks()) continue;
-      Partial total = staged_partial(0, row, item % cells);
-      [[unroll]] for (int part = 1; part < kKeyParts; ++part)
-        total = merged(total, staged_partial(part, row, item % cells));
-      if (row >= work.used_rows) total = kNoKeys;
-      if (params.splits == 1)
-        write_final(place_of(row), chunk, total);
-      else
-        write_partial(place_of(row), work.split, chunk, total);
+    for (uint item = thread; item < work.rows * quads; item += kThreads) {
+      const int row = int(item / quads);
+      const int quad = int(item % quads);
+      if (first_dim + 4 * quad < params.value_dim)
+        write_values(endings[row], first_dim + 4 * quad, staged_values(row, quad));
     }
   }
 }

@@ -1,5 +1,5 @@
-// Attention over a tile of rows and a range of keys. Prefill and decode differ only in their
-// constants: a block's workers share out its rows in one, and its keys in the other.
+// Attention over a tile of rows and a range of keys. A block's workers share out its rows, and if
+// those are few, its keys too. The fewest rows go to decode.comp instead.
 //
 // It is compiled once for plain arithmetic, and once for each type of cooperative matrix.
 #version 450
@@ -14,6 +14,9 @@
 
 #include "config.glsl"
 #include "work.glsl"
+
+#include "scores.glsl"
+#include "sources.glsl"
 
 #ifdef Element
 #include "cooperative_matrices.glsl"
@@ -44,7 +47,7 @@ Tile start_first_tile() {
   const Tile guess = unbiased_tile(work.keys.begin & -kKeys);
   fetch_keys(guess, 0);
   fetch_values(guess, 0);
-  describe_rows();
+  for (int row = thread; row < kRows; row += kThreads) rows[row] = described(row);
   const Tile tile = tile_from(guess.first_key, guess.stand_in);
   if (kBias && subgroupAny(tile.first_key != guess.first_key || tile.seen != guess.seen)) {
     fetch_keys(tile, 0);
@@ -53,32 +56,36 @@ Tile start_first_tile() {
   return tile;
 }
 
-void attend() {
-  fetch_queries(0);
-  Tile tile = start_first_tile();
-  load_queries();
-  // A fetch before its barrier would need a second set of registers.
+void visit_tiles(Tile tile, bool is_usual) {
+  has_usual_layout = is_usual;
+  start_panels(tile);
   while (is_seen(tile)) {
-    const Tile next = tile_from(tile.first_key + kKeys, tile.stand_in);
-    UNROLLED (panel, kKeyPanels) {
-      const int start = stash_keys(panel);
-      barrier();
-      fetch_keys(panel + 1 < kKeyPanels ? tile : next, (panel + 1) % kKeyPanels);
-      multiply_keys(panel, start);
-    }
-    softmax(tile);
+    const Tile next = tile_after(tile);
+    UNROLLED (panel, kKeyPanels) multiply_keys(panel, take_panel(panel, tile, next));
+    find_scores(tile);
+    raise_peaks();
     UNROLLED (panel, kValuePanels) {
-      const int start = stash_values(panel);
-      barrier();
-      fetch_values(panel + 1 < kValuePanels ? tile : next, (panel + 1) % kValuePanels);
+      const int start = take_panel(kKeyPanels + panel, tile, next);
+      // With no barrier between them, the exponentials overlap the products.
+      if (panel == 0) find_weights();
       multiply_values(panel, start);
     }
     tile = next;
   }
 }
 
+void attend() {
+  fetch_queries(0);
+  const Tile tile = start_first_tile();
+  load_queries();
+  if (is_layout_usual())
+    visit_tiles(tile, true);
+  else
+    visit_tiles(tile, false);
+}
+
 void main() {
-  if (!find_work()) return;
+  if (!warm_params() || !find_work()) return;
   find_worker();
   start_matrices();
   start_softmax();

@@ -1,4 +1,5 @@
-// Merges the splits of each row. A few lanes share one chunk of a row, and deal its splits out.
+// Merges the splits of each row. A few lanes share a quad, which is four dims of a row, and deal
+// its splits out.
 #version 450
 #include "prelude.glsl"
 
@@ -10,37 +11,24 @@ layout(constant_id = 1) const int kLanes = 1;
 layout(constant_id = 2) const int kSubgroupSize = 32;
 layout(local_size_x = kMergeThreads) in;
 
-/// Splits whose loads are under way together.
-const int kBatch = 4;
-
-Partial shuffled(Partial partial, uint mask) {
-  return Partial(subgroupShuffleXor(partial.peak, mask), subgroupShuffleXor(partial.sum, mask),
-                 Chunk(subgroupShuffleXor(partial.values.low, mask),
-                       subgroupShuffleXor(partial.values.high, mask)));
-}
-
+/// The grid is threads by tokens by batch entries. A row's quads are padded to a power of two.
 void main() {
-  const uint block = params.first_block + gl_WorkGroupID.x;
+  if (!warm_params()) return;
   const uint thread =
-      block * kMergeThreads + gl_SubgroupID * kSubgroupSize + gl_SubgroupInvocationID;
-  const int chunk = int(thread / kLanes % value_chunks());
-  const int own_row = int(thread / kLanes / value_chunks());
-  const int row = min(own_row, output_rows() - 1);  // The spare lanes must shuffle too.
+      gl_WorkGroupID.x * kMergeThreads + gl_SubgroupID * kSubgroupSize + gl_SubgroupInvocationID;
+  const int quad_bits = findMSB(value_quads() - 1) + 1;
+  const ivec2 own = ivec2(thread / kLanes >> quad_bits, thread / kLanes & (1 << quad_bits) - 1);
+  const ivec2 cell = min(own, ivec2(heads(), value_quads()) - 1);  // Spare lanes must shuffle too.
+  const Place place = Place(int(gl_WorkGroupID.z), int(gl_WorkGroupID.y), cell.x);
 
-  Partial total = kNoKeys;
-  for (int first = int(thread % kLanes); first < params.splits; first += kBatch * kLanes) {
-    Partial parts[kBatch];
-    UNROLLED (i, kBatch)
-      parts[i] = read_partial(row, min(first + i * kLanes, params.splits - 1), chunk);
-    UNROLLED (i, kBatch) {
-      if (first + i * kLanes < params.splits) total = merged(total, parts[i]);
-    }
+  Partial parts[kMergedParts];
+  UNROLLED (i, kMergedParts) {
+    const int split = i * kLanes + int(thread % kLanes);
+    parts[i] = read_split(place, min(split, params.splits - 1), 4 * cell.y);
+    if (split >= params.splits) parts[i] = kNoKeys;
   }
-  [[unroll]] for (uint mask = 1; mask < kLanes; mask *= 2)
-    total = merged(total, shuffled(total, mask));
-
-  if (row != own_row || thread % kLanes != 0) return;
-  const int token = row / heads();
-  write_final(Place(token / params.query_tokens, token % params.query_tokens, row % heads()), chunk,
-              total);
+  const Partial total = merged_across(parts, kLanes);
+  if (cell != own || thread % kLanes != 0) return;
+  write_final(final_ending(place, vec2(total.peak, total.sum), cell.y == 0), 4 * cell.y,
+              total.values);
 }

@@ -33,40 +33,6 @@ void stash(int row_start, int cell, Raw raw, int chunk, int dtype, int staged_ty
   }
 }
 
-/// `slot` is the row's, for scales that each row has.
-uint scale_of(View scales, int dtype, ivec2 slot) {
-  const int entry = dtype == kFloat8 ? work.sequence.index : slot.x;
-  return word_or(floatBitsToUint(1.0), scales.address, row_of(scales, entry, slot.y, work.kv_head));
-}
-
-/// A chunk of q, K or V.
-struct Source {
-  bool is_value;  ///< It is of V, or of qv.
-  int size;       ///< Of that tensor's rows.
-  int chunk;      ///< Where the head is padded, its last chunk is read again.
-  bool is_padding;
-};
-
-Source value_source(int chunk) {
-  return Source(true, params.value_dim, min(chunk, value_chunks() - 1), chunk >= value_chunks());
-}
-
-/// In latent attention the chunks of qv and V follow those of q and K.
-Source product_source(int chunk) {
-  const int chunks = ceil_div(params.head_dim, kChunk);
-  if (kLatent && chunk >= chunks) return value_source(chunk - chunks);
-  return Source(false, params.head_dim, min(chunk, chunks - 1), chunk >= chunks);
-}
-
-Raw fetch_query(int row, Source source) {
-  const View view = kLatent && source.is_value ? extras.qv : params.q;
-  const Place place = place_of(min(row, work.used_rows - 1));
-  Raw raw = fetch(row_of(view, place.batch, place.token, place.head), source.chunk, source.size,
-                  kQueryType, view.dim_stride, kDense);
-  if (is_narrow(kQueryType)) raw.second.x = scale_of(extras.q_scale, kQueryType, ivec2(0));
-  return raw;
-}
-
 void fetch_queries(int first_dim) {
   UNROLLED (turn, fetched_queries.length()) {
     const ivec2 cell = cell_of(turn, kQuerySlabDims);
@@ -79,20 +45,10 @@ void stash_queries(int start, int first_dim) {
   UNROLLED (turn, fetched_queries.length()) {
     const ivec2 cell = cell_of(turn, kQuerySlabDims);
     if (!exists(cell, kRows, kQuerySlabDims)) continue;
-    const uint keep = product_source(first_dim / kChunk + cell.y).is_padding ? 0 : ~0u;
-    const Raw raw = Raw(fetched_queries[turn].first & keep, fetched_queries[turn].second & keep);
+    const bool is_padding = product_source(first_dim / kChunk + cell.y).is_padding;
+    const Raw raw = erased_if(is_padding, fetched_queries[turn], kQueryType);
     stash(start + cell.x * kQueryPitch, cell.y, raw, 0, kQueryType, kQueryStageType);
   }
-}
-
-Raw fetch_cached(Tile tile, int row, Source source, int dtype) {
-  const View view = source.is_value ? params.v : params.k;
-  const ivec2 slot = slot_of(work.sequence.keys, key_to_load(tile, row), kPaged);
-  Raw raw = fetch(row_of(view, slot.x, slot.y, work.kv_head), source.chunk, source.size, dtype,
-                  view.dim_stride, kDense);
-  if (is_narrow(dtype))
-    raw.second.x = scale_of(source.is_value ? extras.v_scale : extras.k_scale, dtype, slot);
-  return raw;
 }
 
 Source key_source(int panel, ivec2 cell) {
@@ -105,19 +61,19 @@ Source value_source(int panel, ivec2 cell) {
 void fetch_keys(Tile tile, int panel) {
   UNROLLED (turn, fetched_keys.length()) {
     const ivec2 cell = cell_of(turn, kKeyPanelDims);
-    fetched_keys[turn] = fetch_cached(tile, cell.x, key_source(panel, cell), kKeyType);
+    fetched_keys[turn] = fetch_cached(key_to_load(tile, cell.x), key_source(panel, cell), kKeyType);
   }
 }
 
 void fetch_values(Tile tile, int panel) {
   UNROLLED (turn, fetched_values.length()) {
     const ivec2 cell = cell_of(turn, kValuePanelDims);
-    fetched_values[turn] = fetch_cached(tile, cell.x, value_source(panel, cell), kValueType);
+    fetched_values[turn] =
+        fetch_cached(key_to_load(tile, cell.x), value_source(panel, cell), kValueType);
   }
 }
 
-/// This and `stash_values` return where the worker's keys start. A barrier must follow.
-int stash_keys(int panel) {
+void stash_keys(int panel) {
   panel_start = kPanelWords - panel_start;
   UNROLLED (turn, fetched_keys.length()) {
     const ivec2 cell = cell_of(turn, kKeyPanelDims);
@@ -125,10 +81,9 @@ int stash_keys(int panel) {
     stash(panel_start + cell.x * PITCH(kKeyPanelDims), cell.y, fetched_keys[turn],
           key_source(panel, cell).chunk, kKeyType, kPanelType);
   }
-  return panel_start + worker.key_part * kWorkerKeys * PITCH(kKeyPanelDims);
 }
 
-int stash_values(int panel) {
+void stash_values(int panel) {
   panel_start = kPanelWords - panel_start;
   UNROLLED (turn, fetched_values.length()) {
     const ivec2 cell = cell_of(turn, kValuePanelDims);
@@ -136,5 +91,47 @@ int stash_values(int panel) {
     stash(panel_start + cell.x * PITCH(kValuePanelDims), cell.y, fetched_values[turn],
           value_source(panel, cell).chunk, kValueType, kPanelType);
   }
-  return panel_start + worker.key_part * kWorkerKeys * PITCH(kValuePanelDims);
+}
+
+// An `index` counts a tile's panels of K, then those of V, and goes on into the next tile.
+const int kPanels = kKeyPanels + kValuePanels;
+
+void fetch_panel(int index, Tile tile, Tile next) {
+  if (index >= kPanels) tile = next;
+  if (index % kPanels < kKeyPanels)
+    fetch_keys(tile, index % kPanels);
+  else
+    fetch_values(tile, index % kPanels - kKeyPanels);
+}
+
+void stash_panel(int index) {
+  if (index % kPanels < kKeyPanels)
+    stash_keys(index % kPanels);
+  else
+    stash_values(index % kPanels - kKeyPanels);
+}
+
+/// The next panel of the same tensor.
+int panel_after(int index) {
+  const bool is_last = index + 1 == kKeyPanels || index + 1 == kPanels;
+  return !is_last ? index + 1 : index < kKeyPanels ? kPanels : kPanels + kKeyPanels;
+}
+
+/// The first panel of each tensor must have been fetched.
+void start_panels(Tile tile) {
+  if (!kStashesAhead) return;
+  stash_keys(0);
+  if (kKeyPanels > 1) fetch_keys(tile, 1);
+}
+
+/// Makes a panel ready, and returns where the worker's keys start in it. A fetch before the barrier
+/// would need another set of registers.
+int take_panel(int index, Tile tile, Tile next) {
+  if (!kStashesAhead) stash_panel(index);
+  barrier();
+  const int start = panel_start;
+  if (kStashesAhead) stash_panel(index + 1);
+  fetch_panel(kStashesAhead ? index + 2 : panel_after(index), tile, next);
+  return start + worker.key_part * kWorkerKeys *
+                     PITCH(index < kKeyPanels ? kKeyPanelDims : kValuePanelDims);
 }

@@ -54,7 +54,7 @@ struct Extras {
   int most_queries;  ///< Of a sequence. The bias has no more.
   int most_keys;
   float max_bias;
-  int padding;
+  int is_top_left;
   View lse;
   View qv;
   View slopes;  ///< (sequence, head)
@@ -64,7 +64,7 @@ struct Extras {
   View v_scale;
 };
 
-/// The push constants of forward.comp and merge.comp.
+/// The push constants of all shaders but store.comp.
 struct Params {
   View q;
   View k;
@@ -82,9 +82,9 @@ struct Params {
   int value_dim;
   int window_left;
   int window_right;
-  int is_top_left;
   int splits;
-  int first_block;  ///< A long call is many dispatches.
+  int first_tile;  ///< A long call is many dispatches.
+  int first_kv_head;
   float scale;
   float softcap;
 };
@@ -105,3 +105,5 @@ const int kChunk = 8;
 /// The keys whose bias is surveyed at once.
 const int kStretch = 8192;
 const int kMergeThreads = 128;
+/// The partial results that one lane merges.
+const int kMergedParts = 4;

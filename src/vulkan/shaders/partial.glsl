@@ -4,9 +4,9 @@
 struct Partial {
   float peak;
   float sum;
-  Chunk values;  ///< Not yet divided by the sum.
+  vec4 values;  ///< Of four dims, and not yet divided by the sum.
 };
-const Partial kNoKeys = Partial(kLowest, 0, Chunk(vec4(0), vec4(0)));
+const Partial kNoKeys = Partial(kLowest, 0, vec4(0));
 
 /// A row of the output.
 struct Place {
@@ -21,12 +21,21 @@ float weight_of(float score, float peak) {
   return exp2(gap * 1.44269504088896341);
 }
 
-Partial merged(Partial a, Partial b) {
-  const float peak = max(a.peak, b.peak);
-  const vec2 share = vec2(weight_of(a.peak, peak), weight_of(b.peak, peak));
-  return Partial(peak, share.x * a.sum + share.y * b.sum,
-                 Chunk(share.x * a.values.low + share.y * b.values.low,
-                       share.x * a.values.high + share.y * b.values.high));
+/// Merges the parts of so many adjacent lanes, a power of two. The whole subgroup must call it.
+Partial merged_across(Partial parts[kMergedParts], int lanes) {
+  Partial total = kNoKeys;
+  UNROLLED (i, kMergedParts) total.peak = max(total.peak, parts[i].peak);
+  DOUBLING (mask, 1, lanes) total.peak = max(total.peak, subgroupShuffleXor(total.peak, mask));
+  UNROLLED (i, kMergedParts) {
+    const float share = weight_of(parts[i].peak, total.peak);
+    total.sum = fma(share, parts[i].sum, total.sum);
+    total.values = fma(vec4(share), parts[i].values, total.values);
+  }
+  DOUBLING (mask, 1, lanes) {
+    total.sum += subgroupShuffleXor(total.sum, mask);
+    total.values += subgroupShuffleXor(total.values, mask);
+  }
+  return total;
 }
 
 /// A shader's division may be 2.5 units off. One step of Newton's mends that.
@@ -37,54 +46,74 @@ vec4 quotient(vec4 values, float sum) {
   return mix(better, guess, isinf(guess));
 }
 
-/// Adds the sink, and writes one chunk of the row, with its LSE if that is the first.
-void write_final(Place place, int chunk, Partial row) {
+/// What is left to do to a row's values, once its peak and sum are known.
+struct Ending {
+  uint64_t address;
+  float share;  ///< What the sink leaves of the weights.
+  float sum;
+};
+
+/// The row's `leader` writes its LSE.
+Ending final_ending(Place place, vec2 peak_and_sum, bool leader) {
+  float peak = peak_and_sum.x;
+  Ending ending =
+      Ending(row_of(params.result, place.batch, place.token, place.head), 1, peak_and_sum.y);
   if (params.sinks.address != 0) {
     const float sink = load_float(row_of(params.sinks, 0, 0, place.head), params.sinks.dtype);
-    if (sink != kMinusInfinity) row = merged(row, Partial(sink, 1, kNoKeys.values));
+    peak = max(peak, sink);
+    ending.share = weight_of(peak_and_sum.x, peak);
+    ending.sum = ending.share * ending.sum + weight_of(sink, peak);
   }
-  const Chunk values =
-      row.sum == 0 ? kNoKeys.values
-                   : Chunk(quotient(row.values.low, row.sum), quotient(row.values.high, row.sum));
-  const View result = params.result;
-  store(row_of(result, place.batch, place.token, place.head), chunk, params.value_dim, result.dtype,
-        result.dim_stride, values);
-  if (kExtras && chunk == 0 && extras.lse.address != 0) {
-    const float lse = row.sum == 0 ? kMinusInfinity : row.peak + log(row.sum);
+  if (kExtras && leader && extras.lse.address != 0) {
+    const float lse = ending.sum == 0 ? kMinusInfinity : peak + log(ending.sum);
     Word(row_of(extras.lse, place.batch, place.token, place.head)).value = floatBitsToUint(lse);
   }
+  if (peak_and_sum.y == 0) ending.sum = 0;
+  return ending;
+}
+
+void write_final(Ending ending, int dim, vec4 values) {
+  store(params.result, ending.address, dim, params.value_dim,
+        ending.sum == 0 ? vec4(0) : quotient(ending.share * values, ending.sum));
 }
 
 // The splits' partials in the workspace. Rows are numbered by batch entry, token and head.
 
-int value_chunks() { return ceil_div(params.value_dim, kChunk); }
+int value_quads() { return ceil_div(params.value_dim, 4); }
 int heads() { return params.kv_heads * params.group; }
 int output_rows() {
   return (has_packed_queries() ? 1 : params.sequences) * params.query_tokens * heads();
 }
 
-uint64_t values_address(int row, int split, int chunk) {
-  return advanced(params.workspace + kExtrasBytes,
-                  (row * params.splits + split) * value_chunks() + chunk, 32);
+int split_index(Place place, int split) {
+  return ((place.batch * params.query_tokens + place.token) * heads() + place.head) *
+             params.splits +
+         split;
 }
 
-uint64_t weights_address(int row, int split) {
-  return advanced(values_address(output_rows(), 0, 0), row * params.splits + split, 8);
+uint64_t values_address(int index) {
+  return advanced(params.workspace + kExtrasBytes, index, 16 * value_quads());
 }
 
-void write_partial(Place place, int split, int chunk, Partial partial) {
-  const int row = (place.batch * params.query_tokens + place.token) * heads() + place.head;
-  const uint64_t values = values_address(row, split, chunk);
-  FourWords(values).value = floatBitsToUint(partial.values.low);
-  FourWords(values + 16).value = floatBitsToUint(partial.values.high);
-  if (chunk == 0)
-    TwoWords(weights_address(row, split)).value = floatBitsToUint(vec2(partial.peak, partial.sum));
+uint64_t weights_address(int index) {
+  return advanced(values_address(output_rows() * params.splits), index, 8);
 }
 
-Partial read_partial(int row, int split, int chunk) {
-  const uint64_t values = values_address(row, split, chunk);
-  const vec2 weights = uintBitsToFloat(TwoWords(weights_address(row, split)).value);
+/// The row's `leader` writes its peak and sum.
+Ending split_ending(Place place, int split, vec2 peak_and_sum, bool leader) {
+  const int index = split_index(place, split);
+  if (leader) TwoWords(weights_address(index)).value = floatBitsToUint(peak_and_sum);
+  return Ending(values_address(index), 1, peak_and_sum.y);
+}
+
+void write_split(Ending ending, int dim, vec4 values) {
+  FourWords(ending.address + uint(4 * dim)).value =
+      floatBitsToUint(ending.sum == 0 ? vec4(0) : values);
+}
+
+Partial read_split(Place place, int split, int dim) {
+  const int index = split_index(place, split);
+  const vec2 weights = uintBitsToFloat(TwoWords(weights_address(index)).value);
   return Partial(weights.x, weights.y,
-                 Chunk(uintBitsToFloat(FourWords(values).value),
-                       uintBitsToFloat(FourWords(values + 16).value)));
+                 uintBitsToFloat(FourWords(values_address(index) + uint(4 * dim)).value));
 }

@@ -40,6 +40,9 @@ void start_matrices() {
     UNROLLED (slot, kSlots) outputs[i][slot] = vec4(0);
 }
 
+bool has_usual_layout;
+bool is_layout_usual() { return false; }
+
 void locate_slots(out ivec2 cells[kSlots]) {
   UNROLLED (slot, kSlots) cells[slot] = ivec2(slot, worker.lane);
 }

@@ -18,6 +18,7 @@ spirv_execution_mode(capabilities = [4467], 4462, 16);
 #include "params.inc"
 
 #define UNROLLED(index, count) [[unroll]] for (int index = 0; index < (count); ++index)
+#define DOUBLING(mask, first, end) [[unroll]] for (uint mask = (first); mask < (end); mask *= 2)
 /// The last arguments of an atomic on shared memory.
 #define IN_THE_BLOCK gl_ScopeWorkgroup, gl_StorageSemanticsNone, gl_SemanticsRelaxed
 

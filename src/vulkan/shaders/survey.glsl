@@ -4,6 +4,9 @@
 // reads the bias for a stretch of keys. It then skips the tiles that are wholly -inf, treats those
 // that are wholly 0 as unbiased, and never loads a key that none of its rows sees.
 
+/// Registers are too dear for these.
+shared Row rows[kRows];
+
 /// A bit for each key of the stretch: some row's bias is not -inf.
 shared uint seen_keys[kBias ? kStretch / 32 : 1];
 /// A bit for each chunk of keys: some row's bias is not 0.
@@ -61,8 +64,8 @@ void survey(Range keys) {
     Raw not_zero = kZeros;
     Raw not_hidden = kZeros;
     UNROLLED (i, kSurveyRows) {
-      const uint64_t row = row_bias[min((batch * kSurveyRows + i) * step, last_row)];
-      const Raw raw = fetch(row, chunk, keys.end, kBiasType, params.bias.dim_stride, kDenseBias);
+      const uint64_t row = rows[min((batch * kSurveyRows + i) * step, last_row)].bias;
+      const Raw raw = fetch(row, 0, chunk, keys.end, kBiasType, params.bias.dim_stride, kDenseBias);
       not_zero = Raw(not_zero.first | raw.first, not_zero.second | raw.second);
       not_hidden =
           Raw(not_hidden.first | raw.first ^ hidden, not_hidden.second | raw.second ^ hidden);
@@ -101,6 +104,24 @@ Tile tile_from(int key, int stand_in) {
     if (is_seen(tile)) return tile;
   }
   return Tile(key, uvec2(0), stand_in, false);
+}
+
+/// Tiles are clear from the last that `tile_after` found up to this key.
+int clear_end = 0;
+
+/// Most tiles follow a clear one, and need no look at the survey. The whole block must call it.
+Tile tile_after(Tile tile) {
+  const int key = tile.first_key + kKeys;
+  if (subgroupAll(key + kKeys <= clear_end)) return Tile(key, uvec2(~0u), key, true);
+  const Tile next = tile_from(key, tile.stand_in);
+  if (!next.is_clear) return next;
+  clear_end = min(work.shared_keys.end, kBias ? surveyed_end : work.keys.end);
+  for (int chunk = next.first_key / kChunk; kBias && chunk * kChunk < clear_end;
+       chunk = (chunk | 31) + 1) {
+    const uint biased = biased_chunks[chunk % (kStretch / kChunk) / 32] >> chunk % 32;
+    if (biased != 0) clear_end = min(clear_end, (chunk + findLSB(biased)) * kChunk);
+  }
+  return next;
 }
 
 /// A key that no row sees may hold anything, and 0 times NaN would be NaN.

@@ -26,13 +26,6 @@ struct Worker {
 Worker worker;
 int thread;
 
-/// What the mask needs to know of a row. Registers are too dear for this.
-shared ivec2 row_keys[kRows];
-shared uint64_t row_bias[kBias ? kRows : 1];
-shared int row_position[kSlopes ? kRows : 1];
-shared float row_slope[kSlopes ? kRows : 1];
-shared float row_bias_factor[kSlopes ? kRows : 1];
-
 /// The distance between a worker's lanes.
 const int kLaneStride = kInterleaved ? kSubgroupSize / kWorkerLanes : 1;
 
@@ -59,13 +52,12 @@ int first_tile_of(int segment) {
   return segment_start(segment) * params.group / kRows + segment + 1;
 }
 
-/// Blocks count back from the last tile, which a causal mask makes the longest. False if this one
-/// has no rows.
+/// The grid is KV heads by splits by tiles. Those count back from the last, which a causal mask
+/// makes the longest. False if the block has no rows.
 bool find_work() {
-  const uint block = params.first_block + gl_WorkGroupID.x;
-  work.kv_head = int(block % params.kv_heads);
-  work.split = int(block / params.kv_heads % params.splits);
-  int tile = int(block / params.kv_heads / params.splits);
+  work.kv_head = params.first_kv_head + int(gl_WorkGroupID.x);
+  work.split = int(gl_WorkGroupID.y);
+  int tile = params.first_tile + int(gl_WorkGroupID.z);
   int segment = -1;
   if (has_packed_queries()) {
     tile = params.query_tokens * params.group / kRows + params.sequences + 1 - tile;
@@ -100,29 +92,17 @@ bool find_work() {
   return work.rows > 0;
 }
 
-/// As `Call::bias_slope`.
-float bias_factor_of(int head) {
-  const int first_heads = 1 << findMSB(heads());
-  const int half_steps = head < first_heads ? 2 * head + 2 : 2 * (head - first_heads) + 1;
-  return exp2(-0.5 * extras.max_bias * half_steps / first_heads);
+/// Of a row that exists, given what the block's keys add up to. Only one thread of those that call
+/// it for a row is its `leader`.
+Ending ending_of(int row, vec2 peak_and_sum, bool leader) {
+  if (row >= work.used_rows) peak_and_sum = vec2(kLowest, 0);
+  return params.splits == 1 ? final_ending(place_of(row), peak_and_sum, leader)
+                            : split_ending(place_of(row), work.split, peak_and_sum, leader);
 }
 
-/// The work must have keys. A barrier must follow.
-void describe_rows() {
-  for (int row = thread; row < kRows; row += kThreads) {
-    const int used_row = min(row, work.used_rows - 1);
-    const int token = token_of(used_row);
-    const int head = place_of(used_row).head;
-    const Range keys = keys_of(work.sequence, token);
-    row_keys[row] = ivec2(keys.begin, keys.end);
-    if (kBias) row_bias[row] = row_of(params.bias, work.sequence.index, token, head);
-    if (kSlopes) {
-      row_position[row] = token + work.sequence.offset;
-      row_bias_factor[row] = bias_factor_of(head);
-      const View slopes = extras.slopes;
-      row_slope[row] = slopes.address == 0
-                           ? 0
-                           : load_float(row_of(slopes, work.sequence.index, 0, head), slopes.dtype);
-    }
-  }
+void write_values(Ending ending, int dim, vec4 values) {
+  if (params.splits == 1)
+    write_final(ending, dim, values);
+  else
+    write_split(ending, dim, values);
 }

@@ -58,9 +58,13 @@ void without_matrices(Capabilities& device) {
   device.worker_keys = std::max(device.worker_keys, 32);
 }
 
+/// Small cases then get the tall tiles and the long loops that large ones have.
+void with_one_unit(Capabilities& device) { device.compute_units = 1; }
+
 TEST(EveryGpu, PassesTheConformanceSuite) {
   const BackendInfo info = backend().info();
   const auto plain = restricted_backend(without_matrices);
+  const auto unsplit = restricted_backend(with_one_unit);
   int tested = 0;
   for (const DeviceInfo& gpu : info.devices) {
     if (!gpu.unavailable.empty() || gpu.name.starts_with("llvmpipe")) continue;
@@ -68,14 +72,18 @@ TEST(EveryGpu, PassesTheConformanceSuite) {
     for (const Case& each : conformance::all_cases()) {
       expect_passes(backend(), gpu.device, each);
       expect_passes(*plain, gpu.device, each);
+      expect_passes(*unsplit, gpu.device, each);
     }
   }
   if (tested == 0) GTEST_SKIP() << "there is no Vulkan GPU. " << info.unavailable;
 }
 
-/// A device on which weights go through shared memory, and every few blocks are a submission.
+/// A device whose matrices are not laid out as guessed, so that weights go through shared memory,
+/// and on which every few blocks are a submission.
 void lesser_device(Capabilities& device) {
   device.doubles_operands = true;
+  device.row_run = 8;
+  device.compute_units = 3;
   device.worker_keys = 16;
   device.submission_flops = 1;
 }
@@ -98,7 +106,7 @@ TEST(Lavapipe, PassesInPlainArithmetic) {
 TEST(Lavapipe, SurveysALongBiasInPlainArithmetic) {
   const auto unsplit = restricted_backend([](Capabilities& device) {
     without_matrices(device);
-    device.compute_units = 1;
+    with_one_unit(device);
   });
   const std::vector<Case>& cases = conformance::all_cases();
   const auto found = std::ranges::find(
@@ -106,7 +114,10 @@ TEST(Lavapipe, SurveysALongBiasInPlainArithmetic) {
   ASSERT_NE(found, cases.end());
   Case longer = *found;
   longer.keys = conformance::dense(1, 17000);  // More than two stretches.
-  expect_passes(*unsplit, kFirst, longer);
+  for (const int queries : {1, 9}) {           // One for each shader.
+    longer.queries = conformance::dense(1, queries);
+    expect_passes(*unsplit, kFirst, longer);
+  }
 }
 
 TEST(Lavapipe, PassesWithMatrices) {

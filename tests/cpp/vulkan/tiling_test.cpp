@@ -20,17 +20,21 @@ bool is_sound(const Tiling& tiling, const Demand& demand, const Capabilities& de
   const int product_dims = tiling.key_panels.total();
   const int value_dims = tiling.value_panels.total();
   const int keys = tiling.workers.tile_keys();
-  return tiling.threads <= device.max_threads && tiling.threads % device.subgroup_size == 0 &&
-         8 <= keys && keys <= 64 && (keys & (keys - 1)) == 0 &&
-         product_dims >= demand.product_dims && value_dims >= demand.value_dims &&
-         product_dims % tiling.query_slab_dims == 0 && value_dims % tiling.output_slab_dims == 0 &&
-         tiling.output_slab_dims % kChunk == 0 &&
-         16 * (tiling.stage_words + tiling.resident_words) < device.shared_bytes;
+  const bool fits = tiling.threads <= device.max_threads &&
+                    tiling.threads % device.subgroup_size == 0 && (keys & (keys - 1)) == 0 &&
+                    product_dims >= demand.product_dims && value_dims >= demand.value_dims &&
+                    16 * (tiling.stage_words + tiling.resident_words) < device.shared_bytes;
+  if (tiling.streams()) {
+    return fits && tiling.threads <= kMergedParts * device.subgroup_size &&
+           tiling.workers.rows <= tiling.workers.lanes;
+  }
+  return fits && 8 <= keys && keys <= 64 && product_dims % tiling.query_slab_dims == 0 &&
+         value_dims % tiling.output_slab_dims == 0 && tiling.output_slab_dims % kChunk == 0;
 }
 
 void expect_every_head_fits(const Capabilities& device) {
   for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kQ4_0}) {
-    for (const int rows : {1, 4, 12, 20, 40, 100, 4096}) {
+    for (const int rows : {1, 4, 7, 12, 20, 40, 100, 4096}) {
       for (const auto& [product_dims, value_dims] : {std::pair{8, 1},
                                                      {40, 40},
                                                      {80, 80},
@@ -60,7 +64,10 @@ TEST(Tilings, FitEveryKindOfDevice) {
       for (const Offer matrices : {Offer{}, Offer{{16, 16, 16}}, Offer{{8, 16, 16}},
                                    Offer{{16, 8, 16}}, Offer{{32, 32, 16}}}) {
         for (const int max_threads : {128, 1024}) {
-          expect_every_head_fits({subgroup_size, shared_bytes, max_threads, 16, matrices});
+          Capabilities device{subgroup_size, shared_bytes, max_threads, 16, matrices};
+          expect_every_head_fits(device);
+          device.holds_wide_outputs = true;
+          expect_every_head_fits(device);
         }
       }
     }
@@ -109,7 +116,7 @@ void expect_no_spills(const PhysicalDevice& physical) {
                                                    {DType::kFloat16, 256, 256},
                                                    {DType::kQ8_0, 256, 256},
                                                    {DType::kFloat16, 576, 512}}) {
-    for (const int queries : {1, 512}) {
+    for (const int queries : {1, 2, 16, 512}) {
       const Forward forward(validate(layer(cache, queries, head_dim, value_dim)),
                             physical.capabilities);
       const VkPipelineExecutableInfoKHR executable{VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_INFO_KHR,
