@@ -21,12 +21,15 @@
 const int kKeyStep = kWorkerLanes / kRows < kWorkerKeys ? kWorkerLanes / kRows : kWorkerKeys;
 const int kSteps = kWorkerKeys / kKeyStep;
 
+/// The most keys that a worker adds up in its registers. A longer sum would drift.
+const int kRunKeys = 128;
+
 Chunk queries[kKeyPanels][kRows];
 Chunk outputs[kValuePanels][kRows];
 Row own_row;
 /// The subgroup's lanes agree on each row's peak, but each has its own part of the sum.
 float peak = kLowest;
-float sum = 0;
+float sum;
 
 Raw fetched_queries[kKeyPanels][kRows];
 Raw fetched_keys[kWorkerKeys][kKeyPanels];
@@ -180,17 +183,17 @@ void add_values(float weight, int step) {
   }
 }
 
-/// Takes tiles, the first of which has been fetched, until the subgroup sees nothing of one.
-/// Returns that one.
+/// Takes a run of tiles, the first of which has been fetched, and returns the one after. The run
+/// ends where the subgroup sees nothing of a tile.
 int attend_from(int first) {
-  for (;; first += kKeys) {
+  for (const int end = first + kRunKeys / kWorkerKeys * kKeys;; first += kKeys) {
     bool sees[kSteps];
     bool sees_any = false;
     UNROLLED (step, kSteps) {
       sees[step] = is_visible(own_row, own_key(first, step), bias_in(fetched_bias[step]));
       sees_any = sees_any || sees[step];
     }
-    if (!subgroupAny(sees_any)) return first;
+    if (!subgroupAny(sees_any && first < end)) return first;
 
     float scores[kSteps];
     UNROLLED (step, kSteps) {
@@ -226,6 +229,43 @@ int seek(int first) {
   return first;
 }
 
+const int kSubgroups = kThreads / kSubgroupSize;
+const int kQuads = kValueDims / 4;
+/// By subgroup and row.
+shared vec2 peaks_and_sums[kSubgroups * kRows];
+
+/// The subgroup's entry there for this lane's row.
+vec2 staged_peak_and_sum = vec2(kLowest, 0);
+
+void start_run() {
+  sum = 0;
+  UNROLLED (panel, kValuePanels)
+    UNROLLED (slot, kRows) outputs[panel][slot] = Chunk(vec4(0), vec4(0));
+}
+
+/// Adds the run of all the subgroup's workers to its part of `stage`. A word has only one lane.
+void stage_run(bool is_first) {
+  DOUBLING (mask, kRows, kSubgroupSize) {
+    const bool is_repeat = kKeyStep * kRows <= mask && mask < kWorkerLanes;
+    if (!is_repeat) sum += subgroupShuffleXor(sum, mask);
+  }
+  const float factor = weight_of(staged_peak_and_sum.x, peak);
+  staged_peak_and_sum = vec2(peak, fma(factor, staged_peak_and_sum.y, sum));
+  const uint first_row = gl_SubgroupID * kRows;
+  if (gl_SubgroupInvocationID < kRows) peaks_and_sums[first_row + row_in(0)] = staged_peak_and_sum;
+  UNROLLED (slot, kRows) {
+    const float row_factor = subgroupShuffleXor(factor, slot);
+    UNROLLED (quad, 2 * kValuePanels) {
+      vec4 values = quad % 2 == 0 ? outputs[quad / 2][slot].low : outputs[quad / 2][slot].high;
+      DOUBLING (mask, kWorkerLanes, kSubgroupSize) values += subgroupShuffleXor(values, mask);
+      if (gl_SubgroupInvocationID >= kWorkerLanes) continue;
+      const uint word = (first_row + row_in(slot)) * kQuads + 2 * chunk_in(quad / 2) + quad % 2;
+      if (!is_first) values += row_factor * uintBitsToFloat(stage[word]);
+      stage[word] = floatBitsToUint(values);
+    }
+  }
+}
+
 /// Everything that the first tile needs is asked for before any of it is used.
 void attend() {
   int first = (work.keys.begin & -kKeys) + worker.index * kWorkerKeys;
@@ -237,40 +277,15 @@ void attend() {
       Range(max(own_row.keys.begin, work.keys.begin), min(own_row.keys.end, work.keys.end));
   fetch_biases(first);
   take_queries();
-  for (;;) {
-    first = seek(attend_from(first) + kKeys);
+  for (bool is_first = true;; is_first = false) {
+    start_run();
+    first = seek(attend_from(first));
+    stage_run(is_first);
     if (subgroupAll(first >= work.keys.end)) return;
     fetch_biases(first);
     fetch_keys(first);
     fetch_values(first);
   }
-}
-
-const int kSubgroups = kThreads / kSubgroupSize;
-const int kQuads = kValueDims / 4;
-/// By subgroup and row.
-shared vec2 peaks_and_sums[kSubgroups * kRows];
-
-/// Adds up the subgroup's workers.
-void stage_results() {
-  DOUBLING (mask, kRows, kSubgroupSize) {
-    const bool is_repeat = kKeyStep * kRows <= mask && mask < kWorkerLanes;
-    if (!is_repeat) sum += subgroupShuffleXor(sum, mask);
-  }
-  const uint first_row = gl_SubgroupID * kRows;
-  if (gl_SubgroupInvocationID < kRows) peaks_and_sums[first_row + row_in(0)] = vec2(peak, sum);
-  UNROLLED (panel, kValuePanels)
-    UNROLLED (slot, kRows) {
-      Chunk values = outputs[panel][slot];
-      DOUBLING (mask, kWorkerLanes, kSubgroupSize) {
-        values.low += subgroupShuffleXor(values.low, mask);
-        values.high += subgroupShuffleXor(values.high, mask);
-      }
-      if (gl_SubgroupInvocationID >= kWorkerLanes) continue;
-      const uint word = (first_row + row_in(slot)) * kQuads + 2 * chunk_in(panel);
-      stage[word] = floatBitsToUint(values.low);
-      stage[word + 1] = floatBitsToUint(values.high);
-    }
 }
 
 Partial staged_partial(int subgroup, int row, int quad) {
@@ -280,14 +295,14 @@ Partial staged_partial(int subgroup, int row, int quad) {
 }
 
 void write_rows() {
-  stage_results();
   barrier();
   for (uint item = thread; item < work.rows * kQuads; item += kThreads) {
     const int row = int(item / kQuads);
     const int quad = int(item % kQuads);
     if (quad >= value_quads()) continue;
     Partial parts[kMergedParts];
-    UNROLLED (i, kMergedParts) parts[i] = i < kSubgroups ? staged_partial(i, row, quad) : kNoKeys;
+    UNROLLED (i, kMergedParts)
+      parts[i] = i < kSubgroups && has_keys() ? staged_partial(i, row, quad) : kNoKeys;
     const Partial total = merged_across(parts, 1);
     write_values(ending_of(row, vec2(total.peak, total.sum), quad == 0), 4 * quad, total.values);
   }
@@ -296,8 +311,6 @@ void write_rows() {
 void main() {
   if (!warm_params() || !find_work()) return;
   find_worker();
-  UNROLLED (panel, kValuePanels)
-    UNROLLED (slot, kRows) outputs[panel][slot] = Chunk(vec4(0), vec4(0));
-  if (work.keys.begin < work.keys.end) attend();
+  if (has_keys()) attend();
   write_rows();
 }

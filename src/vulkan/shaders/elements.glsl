@@ -146,7 +146,8 @@ Levels block_levels(Raw raw, int chunk, int dtype) {
   const uint skew = raw.first.w;
   const uint shift =
       (skew == (header_bytes(dtype) & 2) ? 32 : 16) + (dtype == kQ80 ? 0 : 2 * (chunk & 2));
-  uvec2 bytes = uvec2(packUint2x32(raw.first.xy) >> shift, packUint2x32(raw.first.yz) >> shift);
+  // `packUint2x32` would crash lavapipe at 16 lanes.
+  uvec2 bytes = uvec2((u64vec2(raw.first.yz) << 32 | u64vec2(raw.first.xy)) >> shift);
   if (has_fifth_bits(dtype)) {
     const uint bits = raw.second.z >> 8 * (skew + fifth_bits_offset(dtype) + chunk & 3);
     // The product puts bit i at bit 4 of byte i.

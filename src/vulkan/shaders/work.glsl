@@ -39,6 +39,8 @@ void find_worker() {
                   int(index / kRowParts / kKeyParts % kValueParts));
 }
 
+bool has_keys() { return work.keys.begin < work.keys.end; }
+
 int token_of(int row) { return int(uint(work.first_row + row) / uint(params.group)); }
 
 Place place_of(int row) {
