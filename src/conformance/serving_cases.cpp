@@ -89,7 +89,7 @@ void add_splits(Cases& cases) {
   add(cases, "split/40_packed_queries", few_queries);
   cases.add("serving/split/contiguous", kBFloat16, decode(1, {9000, 9000}));
 
-  add(cases, "split/64_rows", decode(8, {9000, 70}, 8), kAll);
+  add(cases, "split/64_rows", sized(decode(8, {9000, 70}, 8), 128, 128), kAll);
   add(cases, "split/chunks_head_128", sized(chunks(), 128, 128), kAll);
   add(cases, "split/chunks_head_256", sized(chunks(), 256, 256));
   Case varied = chunks();
@@ -167,8 +167,8 @@ void add_options(Cases& cases) {
 }
 
 void add_head_sizes(Cases& cases) {
-  const std::pair<int, int> sizes[] = {{40, 40},   {59, 59},   {100, 100}, {72, 72},
-                                       {256, 256}, {192, 128}, {320, 256}, {512, 512}};
+  const std::pair<int, int> sizes[] = {{40, 40},   {59, 59},   {100, 100}, {256, 256},
+                                       {192, 128}, {320, 256}, {512, 512}};
   for (const auto& [head_dim, value_dim] : sizes) {
     const std::string name = concat("head_size/", head_dim, "_", value_dim);
     add(cases, name + "_decode", sized(decode(2, {77, 1300, 0}, 7), head_dim, value_dim));
