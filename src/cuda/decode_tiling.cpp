@@ -184,12 +184,12 @@ void DecodeTiling::lay_out_partials(const Call& call, Arena& arena) {
   partials.records = arena.take<float>(records * record_floats(config.value_dim));
 
   // The last block of a task merges 8 rows of 16 pieces in a microsecond. A launch costs two.
-  const Offset pieces =
+  const auto pieces =
       lesser<Offset>(blocks / greater<Offset>(tasks_of(call), 1), dearest / planner.overhead);
   const Offset rounds = ceil_div(partials.own_rows, 8) * ceil_div<Offset>(pieces, 16);
   const bool is_alone = planner.max_tokens >= batch.queries.tokens;
   // The list is taken either way, since a margin must need no more workspace.
-  Piece* list = arena.take<Piece>(Offset{2} * blocks);
+  auto* list = arena.take<Piece>(Offset{2} * blocks);
   if (is_alone && pieces > 1 && rounds > 3) partials.left_pieces = list;
 }
 
