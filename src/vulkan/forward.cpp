@@ -191,7 +191,7 @@ int Forward::choose_splits(const Capabilities& device) const {
   const Params& params = arguments_.params;
   const Offset blocks = tiles() * params.kv_heads;
   const bool is_plain = tiling_.matrix.m == 0;
-  Offset wanted = greater<Offset>(places(device) / blocks, 1);
+  auto wanted = greater<Offset>(places(device) / blocks, 1);
   const bool may_be_causal = demand_.operands.bias_dtype >= 0 || params.window_right == 0;
   if (may_be_causal && params.query_tokens > longest_run() / 2) {
     // The tiles differ in length. Halves even that out, but matrices would not repay the merge.

@@ -147,7 +147,6 @@ class Inquiry {
     if (found.doubles_operands) found.worker_keys = 32;
     // Lavapipe takes a quarter of a second to compile each product.
     if (is_lavapipe()) found.worker_keys = 8;
-    if (is_lavapipe()) found.row_run = 1;
     if (vulkan12_.driverID == VK_DRIVER_ID_NVIDIA_PROPRIETARY) {
       found.row_run = 4;
       found.holds_wide_outputs = true;

@@ -33,6 +33,7 @@ int bookkeeping_bytes(const Shape& shape, const Operands& operands) {
   const Workers& workers = shape.workers;
   const auto [m, n, k] = shape.matrix;
   const bool has_bias = operands.bias_dtype >= 0;
+  // A `Row` and an `Ending`, then shares and peaks.
   const int row_bytes = 32 + 16 + 4 * workers.key_parts * (1 + workers.value_parts);
   const int survey_bytes = has_bias ? kStretch / 8 + kStretch / kChunk / 8 : 0;
   return workers.tile_rows() * row_bytes + survey_bytes + 4 * m * n +

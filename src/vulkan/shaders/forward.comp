@@ -85,10 +85,10 @@ void attend() {
 }
 
 void main() {
-  if (!warm_params() || !find_work()) return;
+  if (!find_work()) return;
   find_worker();
   start_matrices();
   start_softmax();
-  if (work.keys.begin < work.keys.end) attend();
+  if (has_keys()) attend();
   write_rows();
 }

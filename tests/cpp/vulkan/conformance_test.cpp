@@ -78,11 +78,9 @@ TEST(EveryGpu, PassesTheConformanceSuite) {
   if (tested == 0) GTEST_SKIP() << "there is no Vulkan GPU. " << info.unavailable;
 }
 
-/// A device whose matrices are not laid out as guessed, so that weights go through shared memory,
-/// and on which every few blocks are a submission.
+/// A device with other tilings, on which every few blocks are a submission.
 void lesser_device(Capabilities& device) {
   device.doubles_operands = true;
-  device.row_run = 8;
   device.compute_units = 3;
   device.worker_keys = 16;
   device.submission_flops = 1;
@@ -125,6 +123,13 @@ TEST(Lavapipe, PassesWithMatrices) {
   expect_pass(backend(), {"mask/causal", "variant/hidden/cells_by_bias"}, DType::kFloat16);
   expect_pass(backend(), {"serving/ggml/q8_0_q4_0/"});
   expect_pass(*restricted_backend(lesser_device), {"mask/window_17"}, DType::kFloat16);
+}
+
+TEST(Lavapipe, ChecksTheGuessedLayoutOfMatrices) {
+  const auto right = restricted_backend([](Capabilities& device) { device.row_run = 1; });
+  const auto wrong = restricted_backend([](Capabilities& device) { device.row_run = 8; });
+  expect_pass(*right, {"mask/window_17"}, DType::kFloat16);
+  expect_pass(*wrong, {"mask/window_17"}, DType::kFloat16);
 }
 
 TEST(Lavapipe, ReadsEveryType) {
