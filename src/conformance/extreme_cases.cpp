@@ -88,7 +88,8 @@ void add_profiles(Cases& cases) {
         Extremes{profile}.applied_to(
             {.queries = dense(2, 1), .keys = cached({2200, 70}), .cache = {.page_size = 16}}));
     cases.add(name + "_split", kBFloat16,
-              Extremes{profile}.applied_to({.queries = dense(1, 70), .keys = dense(1, 2200), .heads = 1}));
+              Extremes{profile}.applied_to(
+                  {.queries = dense(1, 70), .keys = dense(1, 2200), .heads = 1}));
     cases.add(name + "_causal", kBFloat16,
               Extremes{profile}.applied_to({.queries = dense(1, 300), .mask = kCausal}));
     Case capped = few_rows;

@@ -87,7 +87,7 @@ class CudaBackend final : public Backend {
   void make_mask_tiles(const Call& call, const Execution& execution) const override {
     Gpu& gpu = Gpu::at(call.device.index);
     const Gpu::Scope scope(gpu);
-    cuda::make_mask_tiles(gpu, call, 0, static_cast<CUstream>(execution.stream));
+    cuda::make_mask_tiles(gpu, call, nullptr, static_cast<CUstream>(execution.stream));
   }
 
   void write_cache(int device, const CacheWrite& write, const Execution& execution) const override {
