@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import torch
@@ -11,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, masking_uti
 
 import onepass
 from onepass._adapters import torch_heads_first
-from onepass._options import Alignment, Options, Window
+from onepass._options import Alignment, Options, PlainOptions, Window
 
 __all__ = ["register"]
 
@@ -146,6 +147,16 @@ def _look_for_packing(mask: _Mask, batch: int, tokens: int, positions: Tensor | 
     mask.may_be_packed = False
 
 
+@lru_cache(maxsize=16)
+def _other_options(
+    causal: bool, window: Window | None, align: Alignment, scale: float | None,
+    softcap: float | None,
+) -> PlainOptions:  # fmt: skip
+    """Those after `left_padding`. A model has few kinds of layer."""
+    options = Options(causal=causal, window=window, align=align, scale=scale, softcap=softcap)
+    return options[Options._fields.index("left_padding") + 1 :]
+
+
 def _attention(
     module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor,
     attention_mask: Tensor | _Mask | None, dropout: float = 0.0, scaling: float | None = None,
@@ -171,10 +182,11 @@ def _attention(
     has_only_lengths = cu_seq_lens_q is None and (mask.keep is None or left_padding is not None)
     is_plain = has_only_lengths and bias is None and not dropout
     if is_plain and torch_heads_first.suffices(query, key, value, s_aux):
-        plain = Options(
-            causal=mask.causal, window=mask.window, align=mask.align, scale=scaling,
-            softcap=softcap, sinks=s_aux, seqused_k=_on(query, seqused_k),
-            left_padding=_on(query, left_padding),
+        # The fields of `Options`, whose constructor would slow every call.
+        plain = (
+            s_aux, None, None, None, None, None, _on(query, seqused_k), None, None,
+            _on(query, left_padding),
+            *_other_options(mask.causal, mask.window, mask.align, scaling, softcap),
         )  # fmt: skip
         out = torch_heads_first.attention(query, key, value, plain)
         return out.transpose(1, 2).contiguous(), None

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from onepass import _native
 from onepass._adapters.for_torch import describe_torch, needs_operator
-from onepass._options import Options
+from onepass._options import PlainOptions
 
 _FRAMEWORK = describe_torch(heads_first=True)
 
@@ -25,7 +25,7 @@ def suffices(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> bo
     return not (trains or (sinks is not None and sinks.requires_grad))
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, options: PlainOptions) -> Tensor:
     """As in PyTorch's own attention, the result's axes lie in memory as q's do."""
     batch, heads, tokens, dim = q.shape
     if (value_dim := v.shape[3]) == dim:
