@@ -1,6 +1,7 @@
 """What is timed, and the least time that an H100 could take for it."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -95,20 +96,27 @@ class Workload:
 
     @property
     def input_bytes(self) -> int:
-        """A shared prefix counts once."""
+        return self._bytes_with(self.key_lengths)
+
+    def _bytes_with(self, key_lengths: Sequence[int]) -> int:
+        """Of the queries, and of so many keys. A shared prefix counts once."""
         value_bytes = DTYPES[self.dtype].itemsize
         queries = sum(self.query_lengths) * self.heads * self.query_dim * value_bytes
         key_bytes = (self.dim + self.dim_v) * value_bytes
         if self.cache_dtype is not None:
             values = (self.dim + self.dim_v) * CACHE_VALUE_BYTES[self.cache_dtype]
             key_bytes = int(values) + 2 * SCALE_BYTES
-        keys = sum(self.key_lengths) - self.shared_prefix * (len(self.key_lengths) - 1)
+        keys = sum(key_lengths) - self.shared_prefix * (len(key_lengths) - 1)
         return queries + keys * self.kv_heads * key_bytes
 
     @property
     def floor_us(self) -> float:
         outputs = sum(self.query_lengths) * self.heads * self.dim_v
-        moved = self.input_bytes + outputs * self.out_dtype.itemsize
+        seen = [
+            keys if self.window is None or self.shared_prefix else min(keys, queries + self.window)
+            for queries, keys in zip(self.query_lengths, self.key_lengths, strict=True)
+        ]
+        moved = self._bytes_with(seen) + outputs * self.out_dtype.itemsize
         speed = H100_FLOAT8_FLOPS if self.float8 else H100_FLOPS
         return 1e6 * max(self.flops / speed, moved / H100_BYTES_PER_SECOND)
 

@@ -176,3 +176,10 @@ def test_recorded_times_need_a_comparable_run(gpu, cudnn_us, used):
     assert standard.recorded == ["fa3"] * used
     assert standard.ratio == (198 if used else cudnn_us) / 180
     assert namesake.ratio is None
+
+
+def test_the_floor_leaves_out_the_keys_before_a_window():
+    def decode(keys, window):
+        return workloads.Workload("", "", (1,), (keys,), 8, 8, 128, 128, causal=True, window=window)
+
+    assert decode(50_000, 127).floor_us == decode(128, None).floor_us
